@@ -1,0 +1,38 @@
+"""The `metriclab` command: finds the subcommand, and turns expected failures into one line."""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from metriclab.cli import commands
+from metriclab.errors import InputError, RunError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="metriclab", description="Train, evaluate and compare embeddings.")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for entry in pkgutil.iter_modules(commands.__path__):
+        command = import_module(f"{commands.__name__}.{entry.name}")
+        text = command.__doc__ or ""
+        subparser = subparsers.add_parser(
+            entry.name,
+            help=text.partition("\n")[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        return 130

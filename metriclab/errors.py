@@ -1,0 +1,23 @@
+"""The two failures that the command line reports in a line, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A path, name, value or file from the user is wrong. Exit code 2."""
+
+
+class RunError(RuntimeError):
+    """A run started and could not finish. Exit code 1."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    choices = sorted(known)
+    message = f"Unknown {kind} '{name}'."
+    if nearest := get_close_matches(str(name), choices, n=1):
+        message += f" Did you mean '{nearest[0]}'?"
+    if 0 < len(choices) <= 25:
+        message += f" Choices: {', '.join(choices)}."
+    return InputError(message)
