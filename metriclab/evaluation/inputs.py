@@ -1,0 +1,78 @@
+"""Turns the caller's arrays, tensors and lists into checked NumPy arrays."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from metriclab.errors import InputError, unknown
+
+
+def require_choice(kind: str, value: object, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise unknown(kind, value, choices)
+
+
+def require_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def gpu_of(values: Any) -> Any:
+    """The CUDA device that holds `values`, or None."""
+    return values.device if getattr(values, "is_cuda", False) else None
+
+
+def as_matrix(values: Any, name: str) -> np.ndarray:
+    """`values` as a finite matrix with one row per item. An array is not copied."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = (values.float() if values.element_size() < 4 else values).numpy()  # NumPy has no bf16
+    try:
+        matrix = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {name} must be one array of numbers, with rows of equal length.") from error
+    if not np.can_cast(matrix.dtype, np.float64):
+        raise InputError(f"The {name} must be real numbers, not {matrix.dtype}.")
+    if matrix.ndim != 2 or not matrix.size:
+        raise InputError(f"The {name} must have shape (items, dimensions), neither 0, not {matrix.shape}.")
+    finite = np.isfinite(matrix.min(axis=1)) & np.isfinite(matrix.max(axis=1))
+    refuse_rows(~finite, f"of the {name} holds NaN or infinity", "Remove it, or check what produced it.")
+    return matrix
+
+
+def refuse_rows(bad: np.ndarray, problem: str, advice: str) -> None:
+    if count := np.count_nonzero(bad):
+        others = f" ({count:,} such rows in all)" if count > 1 else ""
+        raise InputError(f"Row {bad.argmax()} {problem}{others}. {advice}")
+
+
+def encode(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarray:
+    """One code per value: its number in `book`, where new values are entered. A missing value gets −1.
+
+    Values are compared as Python objects and never cast, so 2²⁴ + 1 is not 2²⁴ and "007" is not "7".
+    """
+    if getattr(values, "ndim", 1) == 2 and values.shape[1] == 1:
+        values = values.squeeze(1)
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"The {name} must be a flat sequence with one value for each row.")
+    items = values.tolist() if hasattr(values, "tolist") else [_plain(item) for item in values]
+    if len(items) != rows:
+        raise InputError(f"There are {len(items):,} {name} for {rows:,} rows. Give one for each row.")
+    try:
+        codes = {item: _enter(item, book) for item in dict.fromkeys(items)}
+    except TypeError as error:
+        raise InputError(f"The {name} must be single values, such as numbers or text ({error}).") from error
+    return np.array([codes[item] for item in items], np.int32)
+
+
+def _plain(item: Any) -> Any:
+    # Tensors hash by identity, so a list of them would otherwise be all singletons.
+    return item.tolist() if hasattr(item, "tolist") else item
+
+
+def _enter(item: Any, book: dict[Any, int]) -> int:
+    # NaN and pandas' NA are the values that do not equal themselves.
+    missing = item is None or (item == item) is not True or (isinstance(item, str) and not item.strip())
+    return -1 if missing else book.setdefault(item, len(book))

@@ -1,0 +1,150 @@
+"""The one definition of "nearer", which every route reproduces bit for bit.
+
+Each vector is rounded to 26 binary places below its own length, which is as fine as float32. A dot product
+of two such vectors is then exact in float64, in any order of summation, so it is the same in every
+library, on every device and at every place in a matrix. With h = ½‖x‖² (exactly ½ for cosine),
+
+    distance(q, g) = max(0, h_q − q·g + h_g)        1 − cosine, or half the squared Euclidean distance.
+
+A *key* is that distance's float64 bits with the gallery row in the lowest ones. Keys sort as integers: by
+distance, and then by row. Routes that multiply in float32 trust an order only beyond `Space.slack`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+
+from metriclab.errors import InputError
+from metriclab.evaluation.blocks import blocks
+from metriclab.evaluation.inputs import as_matrix, gpu_of, refuse_rows, require_choice
+
+Metric = Literal["cosine", "euclidean"]
+
+NEVER = np.iinfo(np.int64).max  # the key of a pair that is left out of the ranking
+_PLACES = 26
+_CACHED = 2**16  # float64 values that stay in a core's cache between passes
+
+
+@dataclass(frozen=True)
+class Space:
+    """Queries and gallery, rounded. For leave-one-out they are the same array."""
+
+    metric: Metric
+    queries: np.ndarray
+    gallery: np.ndarray
+    query_halves: np.ndarray
+    gallery_halves: np.ndarray
+    scale: float  # a length here, times this, is a length in the caller's units
+    gpu: Any  # the CUDA device that the embeddings came from, or None
+
+    @classmethod
+    def of(cls, embeddings: Any, gallery: Any, metric: Metric) -> Self:
+        require_choice("metric", metric, get_args(Metric))
+        sides = {"embeddings": as_matrix(embeddings, "embeddings")}
+        if gallery is not None:
+            sides["gallery"] = as_matrix(gallery, "gallery")
+        widths = [matrix.shape[1] for matrix in sides.values()]
+        if widths[0] != widths[-1]:
+            raise InputError(
+                f"The queries have {widths[0]} dimensions and the gallery has {widths[-1]}. "
+                "Embed both with the same model."
+            )
+        if metric == "cosine":
+            scale, done = 1.0, [_directions(matrix, name) for name, matrix in sides.items()]
+        else:
+            scale, done = _positions(list(sides.values()))
+        gpu = gpu_of(embeddings) or gpu_of(gallery)
+        return cls(metric, done[0][0], done[-1][0], done[0][1], done[-1][1], scale, gpu)
+
+    @property
+    def leave_one_out(self) -> bool:
+        return self.queries is self.gallery
+
+    @property
+    def row_mask(self) -> int:
+        return (1 << len(self.gallery).bit_length()) - 1
+
+    def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """Exact distances from each of `queries` to each of the gallery's `rows` (default: all)."""
+        left = -self.queries[queries].astype(np.float64)
+        out = np.empty((len(queries), len(self.gallery if rows is None else rows)))
+        for part in blocks(out.shape[1], 4 * _CACHED // max(left.shape)):
+            chosen = part if rows is None else rows[part]
+            tile = left @ self.gallery[chosen].astype(np.float64).T
+            tile += self.query_halves[queries, None]
+            tile += self.gallery_halves[chosen]
+            np.maximum(tile, 0, out=out[:, part])
+        return out
+
+    def pair_distances(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Exact distances from queries[i] to the gallery's rows[i]."""
+        dots = np.empty(len(queries))
+        for part in blocks(len(queries), _CACHED // self.gallery.shape[1]):
+            dots[part] = np.vecdot(self.queries[queries[part]], self.gallery[rows[part]], dtype=np.float64)
+        return np.maximum(self.query_halves[queries] - dots + self.gallery_halves[rows], 0)
+
+    def keys(self, distances: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Turn `distances` to the gallery's `rows` into keys, in place."""
+        keys = distances.view(np.int64)
+        keys &= ~self.row_mask
+        keys |= rows
+        return keys
+
+    def slack(self, queries: np.ndarray, distances: np.ndarray) -> np.ndarray | float:
+        """A bound on the error of `distances` from `queries` that were computed in float32."""
+        rounding = (self.gallery.shape[1] + 16) * 2.0**-24
+        if self.metric == "cosine":
+            return rounding
+        # The error is at most rounding × (h_q + h_g), and h_g ≤ 2 (h_q + distance). The last term covers
+        # underflow.
+        return rounding * (3 * self.query_halves[queries] + 2 * distances + 2.0**-100)
+
+    def scores(self, distances: np.ndarray) -> np.ndarray:
+        """`distances` in the caller's terms: cosine similarities, or Euclidean distances."""
+        if self.metric == "cosine":
+            return np.maximum(1 - distances, -1)
+        return np.sqrt(2 * distances) * self.scale
+
+
+def _peaks(matrix: np.ndarray) -> np.ndarray:
+    return np.maximum(matrix.max(axis=1).astype(np.float64), -matrix.min(axis=1).astype(np.float64))
+
+
+def _directions(matrix: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    peaks = _peaks(matrix)
+    advice = "It has no direction: remove it, or use the Euclidean metric."
+    refuse_rows(peaks == 0, f"of the {name} is all zeros", advice)
+    out = np.empty(matrix.shape, np.float32)
+    for part in blocks(len(matrix), _CACHED // matrix.shape[1]):
+        block = np.divide(matrix[part], peaks[part, None], order="C")  # so that the squares cannot overflow
+        block *= 2.0**_PLACES / np.sqrt(np.einsum("ij,ij->i", block, block))[:, None]
+        out[part] = np.rint(block, out=block)
+        out[part] *= 2.0**-_PLACES
+    return out, np.full(len(matrix), 0.5)
+
+
+def _positions(sides: list[np.ndarray]) -> tuple[float, list[tuple[np.ndarray, np.ndarray]]]:
+    origin = _origin(sides[-1])
+    scale = float(np.ldexp(0.5, np.frexp(max(_peaks(matrix).max() for matrix in sides))[1]))
+    done = []
+    for matrix in sides:
+        out, halves = np.empty(matrix.shape, np.float32), np.empty(len(matrix))
+        for part in blocks(len(matrix), _CACHED // matrix.shape[1]):
+            block = np.subtract(matrix[part], origin, order="C") / scale
+            lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
+            steps = np.ldexp(1.0, np.frexp(lengths)[1] - _PLACES)[:, None]
+            out[part] = np.rint(block / steps) * steps
+            halves[part] = np.vecdot(out[part], out[part], dtype=np.float64) / 2
+        done.append((out, halves))
+    return scale, done
+
+
+def _origin(gallery: np.ndarray) -> np.ndarray:
+    """A point amid the data if they lie far from zero, where rounding would swallow their differences.
+
+    Its coordinates are values from the data, so that whole numbers stay whole and their ties exact.
+    """
+    sample = np.sort(gallery[:: 1 + len(gallery) // 256].astype(np.float64), axis=0)
+    low, middle, high = sample[[len(sample) // 4, len(sample) // 2, 3 * len(sample) // 4]]
+    return np.where(np.abs(middle) > 2 * (high - low), middle, 0.0)
