@@ -1,0 +1,72 @@
+"""Fetch a data set's archive, verify it, and unpack it safely."""
+
+import hashlib
+import http.client
+import tarfile
+import tempfile
+import urllib.request
+from pathlib import Path
+
+from metriclab.errors import InputError
+
+TIMEOUT = 60  # seconds of silence
+MAX_UNPACKED = 20 * 2**30  # bytes
+
+
+def download_archive(url: str, md5: str, root: Path, name: str) -> None:
+    """Put the folder `name` of the tar archive at `url` into `root`, whole or not at all."""
+    from filelock import FileLock
+
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".{name}.lock"), tempfile.TemporaryDirectory(prefix=".", dir=root) as scratch:
+            if (root / name).exists():
+                return  # another process got there first
+            archive = Path(scratch, "archive")
+            if (found := _fetch(url, archive)) != md5:
+                raise InputError(f"The download from {url} has checksum {found}, not {md5}. Try again.")
+            unpack(archive, Path(scratch, "unpacked"))
+            Path(scratch, "unpacked", name).rename(root / name)
+    except (OSError, http.client.HTTPException) as error:
+        raise InputError(
+            f"Cannot download {url} to {root}: {error}. Try again, or unpack it there yourself."
+        ) from None
+
+
+def _fetch(url: str, target: Path) -> str:
+    """Write `url` to `target`, and return its MD5."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    digest = hashlib.md5(usedforsecurity=False)
+    with (
+        urllib.request.urlopen(url, timeout=TIMEOUT) as response,
+        target.open("wb") as file,
+        Progress(console=Console(stderr=True), transient=True) as progress,
+    ):
+        task = progress.add_task(f"Downloading {url.rpartition('/')[2]}", total=response.length)
+        while chunk := response.read(2**20):
+            file.write(chunk)
+            digest.update(chunk)
+            progress.advance(task, len(chunk))
+    return digest.hexdigest()
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Unpack plain files and folders. Links, devices and paths that lead out of `folder` are refused."""
+    total = 0
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                total += member.size
+                if total > MAX_UNPACKED:
+                    raise InputError(
+                        f"The archive unpacks to over {MAX_UNPACKED >> 30} GB, so it is refused."
+                    )
+                if not (member.isfile() or member.isdir()) or member.name.startswith("/"):
+                    raise InputError(
+                        f"The archive is refused: '{member.name}' is not a plain file inside it."
+                    )
+                tar.extract(member, folder, filter="data")
+    except (tarfile.TarError, EOFError) as error:
+        raise InputError(f"The archive is refused: {error}.") from None

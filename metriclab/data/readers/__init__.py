@@ -1,0 +1,1 @@
+"""One reader for each layout on disk. All of them return `Samples`."""

@@ -1,0 +1,44 @@
+"""CUB-200-2011 (Wah, Branson, Welinder, Perona and Belongie, 2011)."""
+
+from pathlib import Path
+
+import numpy as np
+
+from metriclab.data.download import download_archive
+from metriclab.data.readers.locating import find_root, folders_with, forward_slashes, look_up, read_index
+from metriclab.data.samples import Benchmark, Samples
+
+URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
+MD5 = "97eceeb196236b17998738112f37df78"
+CUB = Benchmark("CUB-200-2011", (("train", 5864, 100), ("test", 5924, 100)))
+LABELS = "image_class_labels.txt"
+
+
+def read_cub(root: str | Path, download: bool = False, crop: bool = False) -> Samples:
+    """Classes 1–100 train and 101–200 test. `download` fetches the data into `root` if it is not there."""
+    root = Path(root).expanduser()
+    if download and not (root.is_dir() and folders_with(root, LABELS)):
+        download_archive(URL, MD5, root, "CUB_200_2011")
+    advice = ", or add data.download=true"
+    root = find_root(root, CUB.name, LABELS, advice=advice)
+
+    ids, paths = read_index(root / "images.txt", int, str)
+    labelled_ids, classes = read_index(root / LABELS, int, int)
+    classes = classes[look_up(ids, labelled_ids, root / LABELS)]
+    class_ids, names = read_index(root / "classes.txt", int, str)
+    boxes = None
+    if crop:
+        boxed_ids, x, y, width, height = read_index(
+            root / "bounding_boxes.txt", int, float, float, float, float
+        )
+        boxes = np.stack([x, y, x + width, y + height], axis=1)[
+            look_up(ids, boxed_ids, root / "bounding_boxes.txt")
+        ]
+    return Samples(
+        np.strings.add("images/", forward_slashes(paths)),
+        names[look_up(classes, class_ids, root / "classes.txt")],
+        root,
+        boxes=boxes,
+        splits=np.where(classes <= 100, "train", "test"),
+        benchmark=CUB,
+    )

@@ -1,0 +1,64 @@
+"""Embeddings that were computed elsewhere, in an .npz file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from metriclab.data.samples import SPLITS, Samples, split_names
+from metriclab.data.tables import read_npz
+from metriclab.errors import InputError, unknown
+
+
+def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
+    """Read `embeddings` (N×D) and `labels`, with `paths`, `groups` and `splits` if they are there.
+
+    The vectors are float32. With `keep_float64`, those that float32 cannot hold exactly are float64.
+    """
+    path = Path(root).expanduser()
+    arrays = read_npz(path, ("embeddings", "labels"), ("paths", "groups", "splits"))
+    vectors = arrays.pop("embeddings")
+    if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind not in "fiub":
+        raise InputError(f"'embeddings' in {path} must be N×D numbers, not {vectors.dtype} {vectors.shape}.")
+    wide = keep_float64 and not np.can_cast(vectors.dtype, np.float32)
+    with np.errstate(over="ignore"):
+        vectors = np.ascontiguousarray(vectors, dtype=np.float64 if wide else np.float32)
+    if len(bad := np.flatnonzero(~(np.isfinite(vectors.min(axis=1)) & np.isfinite(vectors.max(axis=1))))):
+        raise InputError(
+            f"'embeddings' in {path} has NaN or infinity in row {bad[0]} ({len(bad):,} of {len(vectors):,} rows, "
+            "counting from 0). Remove those rows, or compute them again."
+        )
+
+    text = {key: _text(values, f"'{key}' in {path}", len(vectors)) for key, values in arrays.items()}
+    if len(blank := np.flatnonzero(text["labels"] == "")):
+        raise InputError(
+            f"'labels' in {path} is blank or NaN in row {blank[0]}. Label that row, or remove it."
+        )
+    rows = np.arange(len(vectors)).astype(f"U{len(str(len(vectors)))}")
+    groups, splits = text.get("groups"), text.get("splits")
+    if groups is not None:
+        groups = np.where(groups == "", np.strings.add("row ", rows), groups)
+    if splits is not None and not (splits := split_names(splits)).all():
+        row = np.flatnonzero(splits == "")[0]
+        raise InputError(f"{path}, row {row}: {unknown('split', text['splits'][row], SPLITS)}")
+    return Samples(
+        text.get("paths", rows),
+        text["labels"],
+        path.absolute().parent,
+        groups=groups,
+        splits=splits,
+        vectors=vectors,
+    )
+
+
+def _text(values: np.ndarray, name: str, rows: int) -> np.ndarray:
+    """One string a row, with every digit of a number, and "" for NaN."""
+    if values.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"{name} has shape {values.shape}, and needs one entry for each of {rows:,} embeddings."
+        )
+    values = values.reshape(rows)
+    if values.dtype.kind == "S":
+        return np.strings.decode(values, "utf-8", "backslashreplace")
+    if values.dtype.kind == "f":
+        return np.where(np.isnan(values), "", (values + 0).astype(str))  # adding 0 turns -0.0 into 0.0
+    return values.astype(str, copy=False)

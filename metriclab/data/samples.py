@@ -1,0 +1,98 @@
+"""The table of samples that every reader gives."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
+from metriclab.data.tables import keyword
+
+_SPLIT_SPELLINGS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+    "query": ("query", "queries"),
+    "gallery": ("gallery",),
+}
+SPLITS = tuple(_SPLIT_SPELLINGS)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A public data set's name, and the official size of each part as (split, images, classes)."""
+
+    name: str
+    counts: tuple[tuple[str, int, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """One row for each image or vector. Every array has one entry a row; those of text are Unicode arrays."""
+
+    paths: np.ndarray  # relative to `root`, with forward slashes
+    labels: np.ndarray  # as typed
+    root: Path
+    boxes: np.ndarray | None = None  # N×4: x0, y0, x1, y1 in the upright photo; NaN for the whole of it
+    groups: np.ndarray | None = None  # rows of one group never match each other
+    splits: np.ndarray | None = None  # the source's own assignment, from `SPLITS`
+    vectors: np.ndarray | None = None  # N×D, in place of images
+    digests: np.ndarray | None = None  # of each file's bytes, whatever the box; set by the check
+    copies: np.ndarray | None = None  # a large photo's cropped and reduced copy, or ""; set by the check
+    benchmark: Benchmark | None = None
+    notes: tuple[str, ...] = ()  # what the reader passed over
+
+    def __post_init__(self) -> None:
+        for name, column in self._columns().items():
+            if len(column) != len(self):
+                raise ValueError(f"There are {len(column)} {name} for {len(self)} paths.")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, rows: np.ndarray | list[int] | slice) -> "Samples":
+        """The rows at these indices, or under this mask."""
+        return replace(self, **{name: column[rows] for name, column in self._columns().items()})
+
+    def box(self, row: int) -> Box | None:
+        if self.boxes is None or np.isnan(self.boxes[row, 0]):
+            return None
+        return tuple(self.boxes[row].tolist())
+
+    def image(self, row: int) -> Image.Image:
+        """A row's picture: decoded, upright RGB, cropped to its box."""
+        if self.copies is not None and self.copies[row]:
+            return open_image(self.copies[row])
+        path = self.root / self.paths[row]
+        image = open_image(path)
+        if (box := self.box(row)) is None:
+            return image
+        if (pixels := pixel_box(box, *image.size)) is None:
+            raise BrokenImage(f"{path}: its box lies outside its {image.width}×{image.height} pixels")
+        return image.crop(pixels)
+
+    def _columns(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def split_name(typed: str) -> str:
+    """The one of `SPLITS` that a person means by `typed`, or ""."""
+    word = keyword(typed)
+    return next((name for name, spellings in _SPLIT_SPELLINGS.items() if word in spellings), "")
+
+
+def split_names(typed: np.ndarray) -> np.ndarray:
+    """`split_name` of each entry."""
+    values = typed.tolist()
+    names = {value: split_name(value) for value in set(values)}
+    return np.array([names[value] for value in values])
+
+
+def encode(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values, and each entry's index among them: `np.unique`, but quicker on text."""
+    entries = values.tolist()
+    codes = {value: code for code, value in enumerate(sorted(set(entries)))}
+    return np.array(list(codes)), np.fromiter(map(codes.__getitem__, entries), np.int64, len(entries))

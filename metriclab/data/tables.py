@@ -1,0 +1,216 @@
+"""The one reader of CSV files, as people and spreadsheets save them, and the one opener of .npz files."""
+
+import csv
+import io
+import re
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from metriclab.errors import InputError, unknown
+
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 50  # lines
+MAX_CELL = 1000  # characters; NumPy pads every cell of a column to the longest
+
+_POINT_DECIMAL = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?")
+_SWAP_MARKS = str.maketrans(",.", ".,")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A CSV's cells as typed, less surrounding spaces. Column names match whatever their case."""
+
+    path: Path
+    header: tuple[str, ...]
+    cells: np.ndarray  # rows × columns, str objects
+    lines: np.ndarray  # the line of the file on which each row starts, from 1
+    separator: str
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __contains__(self, name: str) -> bool:
+        return keyword(name) in map(keyword, self.header)
+
+    def index(self, column: str | int) -> int:
+        """The position of a column, given by name or by position."""
+        if isinstance(column, int):
+            return column
+        found = [i for i, name in enumerate(self.header) if keyword(name) == keyword(column)]
+        if not found:
+            raise InputError(f"{self.path}: {unknown('column', column, filter(None, self.header))}")
+        if len(found) > 1:
+            raise InputError(f"{self.path} has {len(found)} columns named '{column}'. Rename all but one.")
+        return found[0]
+
+    def text(self, column: str | int, allow_blank: bool = True) -> np.ndarray:
+        """A column as a Unicode array."""
+        cells = self.cells[:, self.index(column)]
+        lengths = np.fromiter(map(len, cells), int, len(cells))
+        if lengths.max() > MAX_CELL:
+            raise self.error(
+                lengths > MAX_CELL, column, f"is over {MAX_CELL} characters. Is a quote unclosed?"
+            )
+        if not allow_blank and not lengths.all():
+            raise self.error(lengths == 0, column, "is blank. Fill it in, or delete the row.")
+        return cells.astype(f"U{max(lengths.max(), 1)}")
+
+    def numbers(self, column: str | int) -> np.ndarray:
+        """A column as float64, with NaN for blanks. It may use decimal commas and thousands marks."""
+        cells = self.cells[:, self.index(column)]
+        try:
+            return np.where(cells == "", "nan", cells).astype(float)
+        except ValueError:
+            typed = [re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", c)).replace("−", "-") for c in cells]
+        point = np.array([_number(cell) for cell in typed])
+        comma = np.array([_number(cell.translate(_SWAP_MARKS)) for cell in typed])
+        bad_point, bad_comma = (np.isnan(values) & (cells != "") for values in (point, comma))
+        if bad_point.any() and bad_comma.any():
+            if (neither := bad_point & bad_comma).any():
+                raise self.error(neither, column, "is not a number. Correct it, or delete the row.")
+            raise self.error(
+                bad_point, column, "has a decimal comma, and other rows a point. Use one of them."
+            )
+        if bad_point.any() or bad_comma.any():
+            return comma if bad_point.any() else point
+        if (differ := (point != comma) & (cells != "")).any():
+            raise self.error(differ, column, "may hold a decimal or a thousands mark. Write it as 1234.5.")
+        return point
+
+    def error(self, wrong: np.ndarray, column: str | int, problem: str) -> InputError:
+        """The error for the rows marked in the mask `wrong`, which names the first one's line and value."""
+        first, *others = np.flatnonzero(wrong)
+        position = self.index(column)
+        cell = self.cells[first, position]
+        what = f"{self.header[position]} {cell[:60]!r}" if cell else self.header[position]
+        shown = ", ".join(str(self.lines[row]) for row in others[:5])
+        more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+        also = f" The same on line {shown}{more}." if others else ""
+        return InputError(f"{self.path}, line {self.lines[first]}: {what} {problem}{also}")
+
+
+def keyword(text: str) -> str:
+    """A column name or keyword, without the differences that typing makes: case, width and spacing."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" .")
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, with any kind of line ending as a newline."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f'{path} is not UTF-8 text. In Excel, save it as "CSV UTF-8".') from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_table(path: str | Path, columns: Sequence[str] = ()) -> Table:
+    """Read a CSV that must have `columns`. All of its columns are returned.
+
+    The header is the row that names `columns`, which also settles the separator. Titles above it and
+    blank rows are passed over, and short rows are filled with blanks.
+    """
+    path = Path(path).expanduser()
+    stream = io.StringIO(read_text(path))
+    start, separator, header = _find_header(list(islice(stream, HEADER_WITHIN)), columns)
+    if not header:
+        raise InputError(f"{path} is empty. It needs a header and at least one row.")
+    stream.seek(0)
+    reader = csv.reader(islice(stream, start, None), delimiter=separator, skipinitialspace=True, strict=True)
+    width = len(header)
+    cells: list[str] = []
+    lines = []
+    line = start + 1
+    try:
+        for raw in reader:
+            row = [cell.strip() for cell in raw]
+            if len(row) != width:
+                if any(row[width:]):
+                    raise InputError(
+                        f"{path}, line {line}: {len(row)} cells under a header of {width}. "
+                        f"Put quotes around any value that holds {separator!r}."
+                    )
+                row = (row + [""] * width)[:width]
+            if any(row):
+                cells += row
+                lines.append(line)
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Check the quotes on that line.") from None
+    grid = np.array(cells, dtype=object).reshape(-1, width)
+    grid = grid[:, [i for i in range(width) if any(grid[:, i])]]
+    table = Table(path, tuple(grid[0]), grid[1:], np.array(lines[1:]), separator)
+    for name in columns:
+        table.index(name)
+    if not len(table):
+        raise InputError(f"{path} has a header and no rows.")
+    return table
+
+
+def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The header's line (from 0), separator and cells: the first, fullest row with the most of `columns`."""
+    wanted = set(map(keyword, columns))
+    best: tuple[int, str, list[str]] = (0, ",", [])
+    best_score = (0, 0)
+    for separator in SEPARATORS:
+        reader = csv.reader((line[:100_000] for line in lines), delimiter=separator, skipinitialspace=True)
+        start = 0
+        try:
+            for row in reader:
+                names = [name for name in map(keyword, row) if name]
+                # Under a header with a blank name, such as that of pandas' index, the data rows are fuller.
+                words = sum(bool(re.search(r"[^\d\s.,;|+e-]", name)) for name in names)
+                score = (len(wanted.intersection(names)), words + bool(names))
+                if score > best_score:
+                    best, best_score = (start, separator, row), score
+                start = reader.line_num
+        except csv.Error:
+            continue  # an unclosed quote, which is reported with its line if this separator is chosen
+    return best
+
+
+def _number(cell: str) -> float:
+    """The value of a number with a decimal point and perhaps thousands commas, or NaN."""
+    try:
+        return float(cell.replace(",", "")) if _POINT_DECIMAL.fullmatch(cell) else np.nan
+    except ValueError:
+        return np.nan
+
+
+def read_npz(
+    path: str | Path, required: Iterable[str], optional: Iterable[str] = ()
+) -> dict[str, np.ndarray]:
+    """The named arrays of an .npz file. Pickles, which can run code, are never loaded."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    arrays = {}
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
+            for key in [*required, *(key for key in optional if key in archive.files)]:
+                if key not in archive.files:
+                    held = ", ".join(archive.files) or "nothing"
+                    raise InputError(
+                        f"{path} has no array '{key}' (it holds {held}). Save one under that key."
+                    )
+                try:
+                    arrays[key] = np.asarray(archive[key])
+                except ValueError as error:
+                    if "pickle" not in str(error):
+                        raise zipfile.BadZipFile from None
+                    raise InputError(
+                        f"'{key}' in {path} holds pickled objects, which can run code and are never loaded. "
+                        "Save it as numbers or text, as in np.array(values, dtype=str)."
+                    ) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        raise InputError(f"{path} is not an .npz file, or is damaged. Write it with np.savez.") from None
+    except (OSError, MemoryError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+    return arrays
