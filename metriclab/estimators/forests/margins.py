@@ -1,0 +1,189 @@
+"""Each training row's margin, p(y|x) − max of the other p(k|x), kept up to date as the trees grow.
+
+Labels are class numbers in rising order, and so they are within every node.
+"""
+
+import numpy as np
+
+from metriclab.estimators.forests.compiling import inner, kernel
+from metriclab.estimators.forests.growth import Level
+from metriclab.estimators.forests.lanes import WIDTH, Lanes, load, splat, store
+from metriclab.estimators.forests.workers import Workers
+
+MOST_CLASSES = 128
+_MOST_CELLS = 2**27  # over all workers' tables
+
+
+class TableMargins:
+    """For few classes: a rows × classes table of votes, to which each split adds its change.
+
+    Votes are whole numbers, which float32 adds exactly. So sums do not depend on the threads' shares.
+    """
+
+    def __init__(self, labels: np.ndarray, n_trees: int, workers: Workers) -> None:
+        self.labels, self.workers = labels, workers
+        self.unit = float(max(1, 2**22 // n_trees))
+        self.full_vote = self.unit * n_trees
+        counts = np.bincount(labels)
+        width = -(-len(counts) // WIDTH) * WIDTH
+        n_tables = int(np.clip(_MOST_CELLS // (len(labels) * width), 1, workers.count))
+        self.votes = np.zeros((n_tables, len(labels), width), np.float32)
+        self.votes[0, :, : len(counts)] = n_trees * np.rint(counts * (self.unit / len(labels)))
+        self.counts = np.zeros((n_tables, 8, width), np.float32)  # spare rows keep workers' cache lines apart
+
+    def advance(self, children: Level) -> None:
+        def task(worker: int, first: int, stop: int) -> None:
+            nodes = (children.order, children.start, children.end, first, stop)
+            _shift_votes(*nodes, self.labels, self.unit, self.counts[worker], self.votes[worker])
+
+        self.workers.over_nodes(task, children.end[1::2] - children.start[::2], len(self.votes))
+
+    def margins(self) -> np.ndarray:
+        leads = np.empty(len(self.labels))
+        self.workers.over_range(
+            lambda _, first, stop: _table_leads(self.votes, self.labels, first, stop, leads),
+            len(leads),
+            cost=1,
+        )
+        return leads / self.full_vote
+
+
+@inner
+def _votes(counts: Lanes, scale: float) -> Lanes:
+    return counts * scale + 8388608.0 - 8388608.0  # float32 has no fractions past 2²³
+
+
+@kernel
+def _shift_votes(
+    order: np.ndarray,
+    start: np.ndarray,
+    end: np.ndarray,
+    first: int,
+    stop: int,
+    labels: np.ndarray,
+    unit: float,
+    counts: np.ndarray,
+    votes: np.ndarray,
+) -> None:
+    """For each pair of children, replace the parent's class shares by the child's in its rows' votes."""
+    width = votes.shape[1]
+    for pair in range(first, stop):
+        for side in range(2):
+            rows = order[start[2 * pair + side] : end[2 * pair + side]]
+            begun = 0
+            for i in range(len(rows)):
+                label = labels[rows[i]]
+                begun = i if counts[side, label] == 0 else begun
+                counts[side, label] = i + 1 - begun
+        head, middle, tail = start[2 * pair], end[2 * pair], end[2 * pair + 1]
+        for k in range(0, width, WIDTH):
+            left, right = load(counts, k), load(counts, width + k)
+            before = _votes(left + right, unit / (tail - head))
+            store(counts, 2 * width + k, _votes(left, unit / (middle - head)) - before)
+            store(counts, 3 * width + k, _votes(right, unit / (tail - middle)) - before)
+            store(counts, k, splat(0.0))
+            store(counts, width + k, splat(0.0))
+        for i in range(np.uint64(head), np.uint64(tail)):
+            cell, change = order[i] * width, (2 + (i >= middle)) * width
+            for k in range(0, width, WIDTH):
+                store(votes, cell + k, load(votes, cell + k) + load(counts, change + k))
+
+
+@kernel
+def _table_leads(votes: np.ndarray, labels: np.ndarray, first: int, stop: int, leads: np.ndarray) -> None:
+    """Move all workers' votes into the first table, and read each row's lead there."""
+    n_tables, n_rows, width = votes.shape
+    for row in range(first, stop):
+        for table in range(1, n_tables):
+            for k in range(row * width, (row + 1) * width, WIDTH):
+                store(votes, k, load(votes, k) + load(votes, table * n_rows * width + k))
+                store(votes, table * n_rows * width + k, splat(0.0))
+        rival = np.float32(0)
+        for k in range(width):
+            vote = np.float32(0) if k == labels[row] else votes[0, row, k]
+            rival = vote if vote > rival else rival
+        leads[row] = votes[0, row, labels[row]] - rival
+
+
+class ListMargins:
+    """For many classes: each leaf lists its classes, in memory that does not depend on their number.
+
+    Shares under 1 / MOST_CLASSES are left out, which moves a margin by less than that and keeps every
+    list short. A leaf's list lies at the same place as its rows do in `Level.order`.
+    """
+
+    def __init__(self, labels: np.ndarray, n_trees: int, workers: Workers) -> None:
+        self.labels, self.workers = labels, workers
+        self.lists = np.empty(n_trees * len(labels), [("label", np.uint32), ("share", np.float32)])
+        self.spans = np.empty((n_trees, len(labels), 2), np.uint32)  # the list of each row's leaf
+        self.totals = np.empty((workers.count, labels[-1] + 1), np.float32)
+        rows = np.arange(len(labels), dtype=np.uint32)
+        root = np.array([0, len(rows)], np.int32)
+        self.advance(Level(rows, root[:1], root[1:], root[:0]))
+        self.spans[1:] = self.spans[0]
+
+    def advance(self, children: Level) -> None:
+        def task(_: int, first: int, stop: int) -> None:
+            nodes = (children.order, children.start, children.end, first, stop)
+            _list_shares(*nodes, self.labels, self.lists, self.spans)
+
+        self.workers.over_nodes(task, children.sizes)
+
+    def margins(self) -> np.ndarray:
+        leads, n_trees = np.empty(len(self.labels)), len(self.spans)
+
+        def task(worker: int, first: int, stop: int) -> None:
+            _list_leads(self.lists, self.spans, self.labels, first, stop, self.totals[worker], leads)
+
+        self.workers.over_range(task, len(leads), cost=n_trees)
+        return leads / n_trees
+
+
+@kernel
+def _list_shares(
+    order: np.ndarray,
+    start: np.ndarray,
+    end: np.ndarray,
+    first: int,
+    stop: int,
+    labels: np.ndarray,
+    lists: np.ndarray,
+    spans: np.ndarray,
+) -> None:
+    for node in range(first, stop):
+        head, tail = np.int64(start[node]), np.int64(end[node])
+        listed = begun = head
+        for i in range(head + 1, tail + 1):
+            if i == tail or labels[order[i]] != labels[order[begun]]:
+                if (i - begun) * MOST_CLASSES >= tail - head:
+                    lists[listed].label = labels[order[begun]]
+                    lists[listed].share = (i - begun) / (tail - head)
+                    listed += 1
+                begun = i
+        tree = head // len(labels)
+        for i in range(head, tail):
+            spans[tree, order[i], 0] = head
+            spans[tree, order[i], 1] = listed
+
+
+@kernel
+def _list_leads(
+    lists: np.ndarray,
+    spans: np.ndarray,
+    labels: np.ndarray,
+    first: int,
+    stop: int,
+    totals: np.ndarray,
+    leads: np.ndarray,
+) -> None:
+    for row in range(first, stop):
+        for k in range(len(totals)):
+            totals[k] = 0
+        own, rival = labels[row], np.float32(0)
+        for tree in range(len(spans)):
+            for i in range(spans[tree, row, 0], spans[tree, row, 1]):
+                label = lists[i].label
+                total = totals[label] = totals[label] + lists[i].share
+                if total > rival and label != own:
+                    rival = total
+        leads[row] = totals[own] - rival

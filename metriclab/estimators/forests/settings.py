@@ -1,0 +1,44 @@
+"""Range checks for the forests' settings. As scikit-learn requires, they run in `fit`."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+from metriclab.errors import InputError, unknown
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if not is_whole(value) or not least <= value < 2**31:
+        raise InputError(f"{name} is {value!r}, but must be a whole number from {least} to {2**31 - 1}.")
+    return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} is {value!r}, but must be a finite number above 0.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise unknown(name, value, choices)
+    return value
+
+
+def feature_count(max_features: Any, n_columns: int) -> int:
+    """How many features a node draws."""
+    if max_features is None:
+        return n_columns
+    if isinstance(max_features, str):
+        rules = {"sqrt": math.sqrt, "log2": math.log2}
+        return max(1, round(rules[one_of("max_features", max_features, rules)](n_columns)))
+    if is_whole(max_features):
+        return min(whole("max_features", max_features, 1), n_columns)
+    if positive("max_features", max_features) > 1:
+        raise InputError(f"max_features is {max_features!r}, but a share of the columns is at most 1.0.")
+    return max(1, round(max_features * n_columns))

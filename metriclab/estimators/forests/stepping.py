@@ -1,0 +1,118 @@
+"""The regression objective: each child's value is its parent's plus a step against the residuals."""
+
+import numpy as np
+
+from metriclab.estimators.forests.compiling import inner, kernel
+from metriclab.estimators.forests.criteria import Criterion, Gaussian, Residuals, Variance, clipped
+from metriclab.estimators.forests.growth import Level
+from metriclab.estimators.forests.lanes import WIDTH
+from metriclab.estimators.forests.workers import Workers
+
+# The forest's output is summed in fixed point, so that it does not depend on the threads' shares.
+_UNIT = 2.0**40
+
+
+class Stepping:
+    """`y` is outputs × rows, standardised, so the roots hold 0.
+
+    Residuals are taken from the whole forest if `alternating`, and else from each tree's own node.
+    """
+
+    def __init__(
+        self, y: np.ndarray, n_trees: int, clip: float, gaussian: bool, alternating: bool, workers: Workers
+    ) -> None:
+        self.y, self.clip, self.gaussian, self.alternating, self.workers = (
+            y,
+            clip,
+            gaussian,
+            alternating,
+            workers,
+        )
+        self.unit = _UNIT / n_trees
+        self.values = [np.zeros((n_trees, len(y)))]  # nodes × outputs for each level
+        self.residuals = Residuals(y, self.values[0], clip)
+        self.fitted = np.zeros((workers.count, *y.shape), np.int64)
+        self.targets = np.empty((workers.count, *y.shape), np.float32)
+        self.spare = np.empty((workers.count, y.shape[1]))
+
+    def criteria(self, level: Level) -> list[Criterion]:
+        if self.alternating:
+            of_rows = self.y - self.fitted.sum(axis=0) / _UNIT
+            self.residuals = Residuals(of_rows, np.zeros_like(self.values[-1]), self.clip)
+        else:
+            self.residuals = Residuals(self.y, self.values[-1], self.clip)
+        if not self.gaussian:
+            return [Variance(self.residuals, targets) for targets in self.targets]
+        shapes = (len(self.y), WIDTH), (len(self.y), len(self.y), WIDTH)
+        return [
+            Gaussian(self.residuals, targets, *(np.zeros(shape, np.float32) for shape in shapes))
+            for targets in self.targets
+        ]
+
+    def advance(self, children: Level) -> None:
+        values = np.repeat(self.values[-1][children.parents], 2, axis=0)
+
+        def task(worker: int, first: int, stop: int) -> None:
+            nodes = (children.order, children.start, children.end, children.parents, first, stop)
+            _take_steps(*nodes, self.residuals, self.unit, self.spare[worker], values, self.fitted[worker])
+
+        self.workers.over_nodes(task, children.sizes)
+        self.values.append(values)
+
+
+@kernel
+def _take_steps(
+    order: np.ndarray,
+    start: np.ndarray,
+    end: np.ndarray,
+    parents: np.ndarray,
+    first: int,
+    stop: int,
+    residuals: Residuals,
+    unit: float,
+    spare: np.ndarray,
+    values: np.ndarray,
+    fitted: np.ndarray,
+) -> None:
+    """The step is the median plus the mean clipped deviation from it, for all three losses."""
+    for node in range(first, stop):
+        rows = order[start[node] : end[node]]
+        for output in range(len(fitted)):
+            of_rows, centre, total = residuals.of_rows[output], 0.0, 0.0
+            if residuals.clip < np.inf:  # without clipping, any centre gives the mean
+                for i in range(len(rows)):
+                    spare[i] = of_rows[rows[i]]
+                centre = _median(spare, len(rows))
+            for i in range(len(rows)):
+                total += clipped(of_rows[rows[i]] - centre, residuals.clip)
+            step = centre + total / len(rows) - residuals.of_nodes[parents[node // 2], output]
+            values[node, output] += step
+            change = np.int64(step * unit)
+            for i in range(len(rows)):
+                fitted[output, rows[i]] += change
+
+
+@inner
+def _median(values: np.ndarray, size: int) -> float:
+    """Of `values[:size]`, which it reorders. Quickselect, since `np.median` allocates."""
+    middle, low, high = size // 2, 0, size - 1
+    while low < high:
+        pivot, i, j = values[middle], low, high
+        while i <= j:
+            while values[i] < pivot:
+                i += 1
+            while values[j] > pivot:
+                j -= 1
+            if i <= j:
+                values[i], values[j] = values[j], values[i]
+                i, j = i + 1, j - 1
+        if j < middle:
+            low = i
+        if middle < i:
+            high = j
+    if size % 2:
+        return values[middle]
+    below = values[0]
+    for i in range(middle):
+        below = values[i] if values[i] > below else below
+    return (below + values[middle]) / 2

@@ -1,0 +1,65 @@
+"""The grown trees, and the way down them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from metriclab.estimators.forests.compiling import kernel
+
+_SIDE_BY_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Trees:
+    """All nodes of all trees, depth by depth: node t is the root of tree t.
+
+    A row goes on to node `child + (code > threshold)`. A leaf is its own child, with the top threshold.
+    """
+
+    feature: np.ndarray
+    threshold: np.ndarray
+    child: np.ndarray
+    level_ends: tuple[int, ...]
+
+    @property
+    def depth(self) -> int:
+        return len(self.level_ends) - 1
+
+    def descend(self, codes: np.ndarray, depth: int) -> np.ndarray:
+        """Trees × rows: the node that each row reaches within `depth` tests."""
+        roots = np.arange(self.level_ends[0], dtype=np.uint32)
+        nodes = np.repeat(roots[:, None], len(codes), axis=1)
+        _descend(codes, self.feature, self.threshold, self.child, depth, nodes)
+        return nodes
+
+    def ancestors(self, depth: int) -> np.ndarray:
+        """For each node, the one that replaces it when the trees are cut at `depth`."""
+        ancestor = np.arange(len(self.child))
+        for level in range(depth, self.depth):
+            nodes = np.arange(self.level_ends[level - 1] if level else 0, self.level_ends[level])
+            parents = nodes[self.child[nodes] != nodes]
+            ancestor[self.level_ends[level] : self.level_ends[level + 1]] = np.repeat(ancestor[parents], 2)
+        return ancestor
+
+
+@kernel
+def _descend(
+    codes: np.ndarray,
+    feature: np.ndarray,
+    threshold: np.ndarray,
+    child: np.ndarray,
+    depth: int,
+    nodes: np.ndarray,
+) -> None:
+    for tree in range(len(nodes)):
+        # Several rows take each step together, so that their waits for memory overlap.
+        for first in range(0, len(codes), _SIDE_BY_SIDE):
+            stop = first + _SIDE_BY_SIDE if first + _SIDE_BY_SIDE < len(codes) else len(codes)
+            for _ in range(depth):
+                moved = False
+                for row in range(np.uint64(first), np.uint64(stop)):
+                    node = nodes[tree, row]
+                    nodes[tree, row] = child[node] + (codes[row, feature[node]] > threshold[node])
+                    moved |= child[node] != node
+                if not moved:
+                    break
