@@ -1,0 +1,186 @@
+"""LMNN in scikit-learn's API."""
+
+import sys
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from metriclab.errors import InputError
+from metriclab.estimators.lmnn.coordinates import Coordinates
+from metriclab.estimators.lmnn.objective import Objective
+from metriclab.estimators.lmnn.solver import Solver
+from metriclab.estimators.lmnn.survey import Survey
+from metriclab.estimators.lmnn.targets import find_targets
+from metriclab.estimators.lmnn.workers import Workers, start_workers
+
+
+class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Large-margin nearest neighbours (Weinberger and Saul, JMLR 2009): a linear map for k-NN.
+
+    With d(i,j) = |L·x_i − L·x_j|², j over the targets of i (its nearest rows of the same class) and l over
+    the rows of other classes, `fit` minimises
+
+        (1 − μ) Σ d(i,j) + μ Σ max(0, 1 + d(i,j) − d(i,l)).
+
+    Parameters
+    ----------
+    n_neighbors : Targets for each row. A class too small for that gives all its other rows.
+    mu : The weight of the push, from 0 to 1.
+    n_components : The output's width. None keeps the input's.
+    max_iter : The most L-BFGS iterations in one pass. On wide data, fewer also means less overfitting.
+    n_passes : Each further pass chooses the targets again under the learned metric, and goes on from it.
+    random_state : Matters only where there are too many impostors to hold, and the solver samples them.
+    tol : A pass ends once five iterations gain less than this share of the cost.
+    n_jobs : Threads. None is every core that OMP_NUM_THREADS allows. The model does not depend on it.
+    verbose : Print the cost to standard error after each full search for impostors.
+
+    Attributes
+    ----------
+    components_ : L, n_components × n_features.
+    cost_ : The cost of `components_` over every impostor, for the targets in `targets_`.
+    targets_ : The last pass's targets, n_samples × n_neighbors row numbers, with −1 where a class ran out.
+    n_iter_ : Iterations over all passes.
+    """
+
+    def __init__(
+        self,
+        n_neighbors: int = 3,
+        mu: float = 0.5,
+        n_components: int | None = None,
+        max_iter: int = 50,
+        n_passes: int = 1,
+        random_state: int | np.random.RandomState | None = None,
+        *,
+        tol: float = 1e-5,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.mu = mu
+        self.n_components = n_components
+        self.max_iter = max_iter
+        self.n_passes = n_passes
+        self.random_state = random_state
+        self.tol = tol
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        rows, labels = self._validate(X, y)
+        self._check_settings()
+        classes = _class_numbers(labels)
+        order = np.argsort(classes, kind="stable")
+        class_ends = np.searchsorted(classes[order], classes[order], side="right")
+
+        centred = rows[order].astype(np.float64, copy=False)
+        # Subtracting a row first makes a constant column exactly zero; the unit keeps squares in range.
+        centred -= centred[0].copy()
+        unit = np.abs(centred).max() or 1.0
+        centred /= unit
+        centred -= centred.mean(axis=0)
+
+        with start_workers(self.n_jobs) as workers:
+            mapping, targets = self._run_passes(centred, class_ends, workers)
+            objective = Objective(targets, class_ends, self.mu, workers)
+            self.cost_ = objective.exact_cost(workers.product(centred, mapping))
+        self.components_ = np.ascontiguousarray(mapping.T / unit)
+        self.targets_ = np.full((len(rows), self.n_neighbors), -1)
+        self.targets_[order, : targets.shape[1]] = np.where(targets >= 0, order[targets], -1)
+        return self
+
+    def _run_passes(
+        self, centred: np.ndarray, class_ends: np.ndarray, workers: Workers
+    ) -> tuple[np.ndarray, np.ndarray]:
+        seed = check_random_state(self.random_state).randint(2**31 - 1)
+        targets = find_targets(centred, class_ends, self.n_neighbors, workers)
+        objective = Objective(targets, class_ends, self.mu, workers)
+        coordinates = Coordinates(centred, targets, workers)
+        rows = coordinates.rows
+        mapping = coordinates.euclidean_map(self.n_components or centred.shape[1])
+        mapping *= Survey(workers.product(rows, mapping), objective).best_scale()
+
+        self.n_iter_ = 0
+        for number in range(1, self.n_passes + 1):
+            if number > 1:
+                points = workers.product(rows, mapping).astype(np.float64)
+                targets = find_targets(points, class_ends, self.n_neighbors, workers)
+                objective = Objective(targets, class_ends, self.mu, workers)
+            solver = Solver(rows, objective, seed, partial(self._report, number))
+            mapping, iterations = solver.solve(mapping, self.max_iter, self.tol)
+            self.n_iter_ += iterations
+        return coordinates.for_original_columns(mapping), targets
+
+    def _report(self, number: int, iteration: int, cost: float, candidates: int) -> None:
+        if self.verbose:
+            print(
+                f"pass {number}  iteration {iteration:>3}  cost {cost:.7g}  candidates {candidates:,}",
+                file=sys.stderr,
+            )
+
+    def transform(self, X: ArrayLike) -> np.ndarray:
+        """`X @ components_.T`: rows whose Euclidean distances are the learned ones."""
+        check_is_fitted(self)
+        rows = self._validate(X, reset=False)
+        return rows @ self.components_.T.astype(rows.dtype, copy=False)
+
+    def get_mahalanobis_matrix(self) -> np.ndarray:
+        """M = LᵀL, with d(i,j) = (x_i − x_j)ᵀ M (x_i − x_j)."""
+        check_is_fitted(self)
+        return self.components_.T @ self.components_
+
+    def _validate(self, *data: ArrayLike, reset: bool = True) -> Any:
+        try:
+            return validate_data(
+                self, *data, reset=reset, dtype=[np.float64, np.float32], ensure_min_samples=1 + reset
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+    def _check_settings(self) -> None:
+        ranges = {
+            "n_neighbors": (Integral, 1, np.inf),
+            "mu": (Real, 0, 1),
+            "max_iter": (Integral, 0, np.inf),
+            "n_passes": (Integral, 1, np.inf),
+            "tol": (Real, 0, np.inf),
+        }
+        if self.n_components is not None:
+            ranges["n_components"] = (Integral, 1, self.n_features_in_)
+        for name, (kind, low, high) in ranges.items():
+            value: Any = getattr(self, name)
+            if not (isinstance(value, kind) and low <= float(value) <= high):
+                noun = "a whole number" if kind is Integral else "a number"
+                span = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
+                why = " (the number of features)" if name == "n_components" else ""
+                raise InputError(f"{name} must be {noun} {span}{why}, not {value!r}.")
+        if self.n_jobs is not None and not (isinstance(self.n_jobs, Integral) and self.n_jobs):
+            raise InputError(f"n_jobs must be a number of threads, -1 or None, not {self.n_jobs!r}.")
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _class_numbers(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind == "f" and (labels % 1).any():
+        raise InputError(
+            "Unknown label type: y is continuous, and LMNN needs classes. Pass integers or text."
+        )
+    _, firsts, classes, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise InputError("LMNN needs at least 2 classes to push apart, and y has 1 class.")
+    if sizes.max() < 2:
+        raise InputError("LMNN needs a class with at least 2 rows, and every label in y occurs once.")
+    return firsts[classes]  # Numbered by first row, so that the labels' names cannot change the model.
