@@ -1,0 +1,178 @@
+"""Find what is wrong with a data set before training starts."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from metriclab.data.inspection import Progress, inspect_files
+from metriclab.data.samples import SPLITS, Samples, encode
+from metriclab.errors import InputError
+
+SHOWN = 10  # copies of one image
+SHOWN_BROKEN = 100  # outside the full report, which lists every broken file
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """The findings on a data set. Duplicates are given as rows of `samples`."""
+
+    samples: Samples
+    broken: tuple[tuple[str, str], ...] = ()  # (path, reason), missing files included
+    skipped: bool = False  # whether `samples` is without them
+
+    @property
+    def usable(self) -> bool:
+        return len(self.samples) > 0 and (self.skipped or not self.broken)
+
+    @cached_property
+    def class_sizes(self) -> dict[str, int]:
+        names, classes = encode(self.samples.labels)
+        return {
+            name: size
+            for name, size in zip(names.tolist(), np.bincount(classes).tolist(), strict=True)
+            if name
+        }
+
+    @cached_property
+    def duplicates(self) -> list[list[int]]:
+        """The sets of rows with the same bytes and the same box."""
+        rows = defaultdict(list)
+        for row, digest in enumerate([] if self.samples.digests is None else self.samples.digests.tolist()):
+            if digest:
+                rows[digest, self.samples.box(row)].append(row)
+        return [same for same in rows.values() if len(same) > 1]
+
+    @property
+    def duplicates_across_labels(self) -> list[list[int]]:
+        return [rows for rows in self.duplicates if len(set(self.samples.labels[rows])) > 1]
+
+    @property
+    def duplicates_across_splits(self) -> list[list[int]]:
+        splits = self.samples.splits
+        return [rows for rows in self.duplicates if splits is not None and len(set(splits[rows])) > 1]
+
+    @cached_property
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """The (images, classes) in each part of the source's own split."""
+        if self.samples.splits is None:
+            return {}
+        parts = {name: self.samples.labels[self.samples.splits == name].tolist() for name in SPLITS}
+        return {name: (len(labels), len(set(labels))) for name, labels in parts.items() if labels}
+
+    def require_usable(self) -> None:
+        """Raise an error that names the broken and missing files, unless they were skipped."""
+        if self.usable:
+            return
+        if self.samples.digests is None or not any(self.samples.digests.tolist()):
+            heading = f"None of the images can be used. Their paths are relative to {self.samples.root}."
+        else:
+            heading = (
+                f"{_count(len(self.broken), 'image')} in {self.samples.root} cannot be used. "
+                "Repair or remove them, or set data.skip_broken=true."
+            )
+        raise InputError("\n".join([heading, *self._broken_lines(SHOWN_BROKEN)]))
+
+    def warnings(self) -> list[str]:
+        """What is worth saying before training starts."""
+        lines = [*self.samples.notes, *self._count_mismatch()]
+        findings = {
+            "{} under several labels": (len(self.duplicates_across_labels), "image"),
+            "{} in several splits": (len(self.duplicates_across_splits), "image"),
+            f"{{}} with one {self._unit}": (len(self._lone_classes), "class"),
+        }
+        if found := [text.format(_count(*amount)) for text, amount in findings.items() if amount[0]]:
+            lines.append(f"Found {', '.join(found)}. `metriclab check` lists them.")
+        if self.broken and self.skipped:
+            lines += [f"Skipped {_count(len(self.broken), 'image')}:", *self._broken_lines(SHOWN_BROKEN)]
+        return lines
+
+    def lines(self) -> list[str]:
+        """The full report."""
+        samples, sizes = self.samples, list(self.class_sizes.values())
+        lines = [f"{_count(len(samples), self._unit)} of {_count(len(sizes), 'class')} in {samples.root}."]
+        lines += [f"  {name}: {self._amounts(*counts)}" for name, counts in self.counts.items()]
+        lines += samples.notes
+        if samples.benchmark:
+            lines += self._count_mismatch() or [f"These are the official counts of {samples.benchmark.name}."]
+        if sizes:
+            lines.append(f"Class sizes: {min(sizes):,} to {max(sizes):,}, median {np.median(sizes):,g}.")
+        lone = f"Classes with one {self._unit}, which serve only as negatives"
+        lines += _finding(lone, self._lone_classes)
+        if samples.vectors is not None:
+            return lines
+        across_labels, across_splits = self.duplicates_across_labels, self.duplicates_across_splits
+        crossing = {rows[0] for rows in across_labels + across_splits}
+        within = [rows for rows in self.duplicates if rows[0] not in crossing]
+        for where, sets in (
+            ("across labels", across_labels),
+            ("across splits", across_splits),
+            ("within a class", within),
+        ):
+            lines += _finding(f"Exact duplicates {where}", [self._describe(rows) for rows in sets])
+        heading = "Broken or missing files" + (", skipped" if self.skipped and self.broken else "")
+        return [*lines, f"{heading}: {len(self.broken) or 'none'}", *self._broken_lines(len(self.broken))]
+
+    @property
+    def _unit(self) -> str:
+        return "image" if self.samples.vectors is None else "vector"
+
+    @property
+    def _lone_classes(self) -> list[str]:
+        return [name for name, size in self.class_sizes.items() if size == 1]
+
+    def _amounts(self, images: int, classes: int) -> str:
+        return f"{_count(images, self._unit)} of {_count(classes, 'class')}"
+
+    def _count_mismatch(self) -> list[str]:
+        if (benchmark := self.samples.benchmark) is None:
+            return []
+        wrong = [
+            f"{name} has {self._amounts(*found)}, not {images:,} of {classes:,}"
+            for name, images, classes in benchmark.counts
+            if (found := self.counts.get(name, (0, 0))) != (images, classes)
+        ]
+        return (
+            [f"Not the official {benchmark.name}, so scores are not comparable: {'; '.join(wrong)}."]
+            if wrong
+            else []
+        )
+
+    def _describe(self, rows: list[int]) -> str:
+        columns = [column for column in (self.samples.labels, self.samples.splits) if column is not None]
+        copies = [f"{self.samples.paths[row]} ({', '.join(c[row] for c in columns)})" for row in rows[:SHOWN]]
+        return " = ".join(copies) + (f" and {len(rows) - SHOWN:,} more" if len(rows) > SHOWN else "")
+
+    def _broken_lines(self, limit: int) -> list[str]:
+        lines = [f"  {path}: {reason}" for path, reason in self.broken[:limit]]
+        rest = len(self.broken) - limit
+        return [*lines, f"  and {rest:,} more, which `metriclab check` lists"] if rest > 0 else lines
+
+
+def check_samples(
+    samples: Samples,
+    skip_broken: bool = False,
+    reduce_to: int | None = None,
+    progress: Progress | None = None,
+) -> Check:
+    """Decode every image that has changed since the last check.
+
+    Large photos get a copy in the cache that is reduced for a `Preprocessing` of size `reduce_to`, and for no
+    other size. `progress(done, total)` is called only if there are files to read.
+    """
+    if samples.vectors is not None:
+        return Check(samples)
+    samples, problems = inspect_files(samples, reduce_to, progress)
+    broken = tuple((str(samples.paths[row]), reason) for row, reason in problems.items())
+    if skip_broken and problems:
+        samples = samples.take(np.delete(np.arange(len(samples)), list(problems)))
+    return Check(samples, broken, skip_broken)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def _finding(heading: str, items: list[str]) -> list[str]:
+    return [f"{heading}: {len(items) or 'none'}", *(f"  {item}" for item in items)]

@@ -1,0 +1,163 @@
+"""Decode and hash every file once, remember the result, and keep reduced copies of large photos."""
+
+import hashlib
+import json
+import os
+import stat
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+
+from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
+from metriclab.data.samples import Samples
+from metriclab.data.transforms import LARGE_PIXELS, reduce_large, reduction
+from metriclab.storage import cache_dir, replacing
+
+VERSION = f"v1-pillow{PIL.__version__}"  # raise it with any change to what the decoder gives
+
+Progress = Callable[[int, int], None]
+
+
+class _File(NamedTuple):
+    stamp: str  # size, mtime and ctime; the last one catches a change that restores the other two
+    digest: str
+    width: int
+    height: int
+
+
+def inspect_files(
+    samples: Samples, reduce_to: int | None, progress: Progress | None
+) -> tuple[Samples, dict[int, str]]:
+    """`samples` with digests and copies set, and the reason for each row that cannot be used."""
+    inspector = _Inspector(samples, reduce_to)
+    inspector.read_changed(progress)
+    digests, copies, problems = [""] * len(samples), [""] * len(samples), {}
+    for row, path in enumerate(inspector.paths):
+        file, box = inspector.files[path], samples.box(row)
+        if isinstance(file, str):
+            problems[row] = file
+        elif box and not pixel_box(box, file.width, file.height):
+            problems[row] = f"its box lies outside its {file.width}×{file.height} pixels"
+        else:
+            digests[row], copies[row] = file.digest, inspector.copy_path(file, box)
+    return replace(
+        samples, digests=np.array(digests), copies=np.array(copies) if any(copies) else None
+    ), problems
+
+
+class _Inspector:
+    def __init__(self, samples: Samples, reduce_to: int | None) -> None:
+        self.root, self.reduce_to = samples.root, reduce_to
+        self.paths: list[str] = samples.paths.tolist()
+        self.boxes: dict[str, list[Box | None]] = defaultdict(list)
+        for row, path in enumerate(self.paths):
+            self.boxes[path].append(samples.box(row))
+        self.files: dict[str, _File | str] = {}  # or the reason why it is broken
+        self.copy_folder = cache_dir("reduced", VERSION)
+        root_key = hashlib.sha256(os.fsencode(self.root.resolve())).hexdigest()[:32]
+        self.memory_path = cache_dir("checked", VERSION) / f"{root_key}.json"
+
+    def read_changed(self, progress: Progress | None) -> None:
+        """Fill `files`, from memory where a file is unchanged and its copies are there."""
+        memory = self._recall()
+        pending = []
+        for path, boxes in self.boxes.items():
+            known = memory.get(path)
+            if known and known.stamp == _stamp(f"{self.root}/{path}" if path[0] != "/" else path):
+                copies = (self.copy_path(known, box) for box in boxes)
+                if all(map(os.path.exists, filter(None, copies))):
+                    self.files[path] = known
+                    continue
+            pending.append(path)
+        if not pending:
+            return
+        learned = {}
+        try:
+            for done, (path, file) in enumerate(self._read_all(pending), 1):
+                self.files[path] = file
+                if isinstance(file, _File) and file.stamp:
+                    learned[path] = file
+                if progress and (done % 16 == 0 or done == len(pending)):
+                    progress(done, len(pending))
+        finally:  # an interrupted check goes on from where it stopped
+            if learned:
+                # Each entry proves itself by its stamp, so losing a race with another process costs only time.
+                with replacing(self.memory_path) as scratch:
+                    scratch.write_text(json.dumps(self._recall() | learned))
+
+    def copy_path(self, file: _File, box: Box | None) -> str:
+        """Where the cropped and reduced copy of a photo belongs, or "" if it needs none."""
+        if self.reduce_to is None or file.width * file.height <= LARGE_PIXELS:
+            return ""
+        if (pixels := pixel_box(box or (0, 0, file.width, file.height), file.width, file.height)) is None:
+            return ""
+        x0, y0, x1, y1 = pixels
+        factor = reduction(x1 - x0, y1 - y0, self.reduce_to)
+        if factor == 1 and (x1 - x0, y1 - y0) == (file.width, file.height):
+            return ""
+        return str(self.copy_folder / f"{file.digest}-{x0}-{y0}-{x1}-{y1}-by{factor}.ppm")
+
+    def _recall(self) -> dict[str, _File]:
+        try:
+            return {path: _File(*entry) for path, entry in json.loads(self.memory_path.read_text()).items()}
+        except (OSError, ValueError, TypeError, AttributeError):
+            return {}
+
+    def _read_all(self, paths: list[str]) -> Iterator[tuple[str, _File | str]]:
+        # Threads will do, since Pillow and hashlib let go of the interpreter while they work.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        length = min(max(len(paths) // (8 * cores), 1), 16)
+        chunks = (paths[start : start + length] for start in range(0, len(paths), length))
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(cores) as pool:
+            try:
+                for results in pool.map(lambda chunk: [(path, self._read(path)) for path in chunk], chunks):
+                    yield from results
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _read(self, path: str) -> _File | str:
+        source = self.root / path
+        started, stamp = time.time_ns(), _stamp(str(source))
+        if not stamp:
+            return "not a file" if os.path.exists(source) else "missing"  # noqa: PTH110 (Path.exists can raise)
+        try:
+            image = open_image(source)
+        except BrokenImage as error:
+            return error.reason
+        with source.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+        if _stamp(str(source)) != stamp:
+            return "changed while it was being read"
+        file = _File(stamp if _settled(stamp, started) else "", digest, *image.size)
+        for box in self.boxes[path]:
+            if (copy := self.copy_path(file, box)) and self.reduce_to:
+                cropped = image.crop(pixel_box(box, *image.size)) if box else image
+                # Stored raw, which loses nothing and is read faster than a small JPEG.
+                with replacing(self.copy_folder / copy) as scratch:
+                    reduce_large(cropped, self.reduce_to).save(scratch, "PPM")
+        return file
+
+
+def _stamp(path: str) -> str:
+    """What changes whenever a file does, or "" if `path` is not a file."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
+    except (OSError, ValueError):
+        return ""
+    return (
+        f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}" if stat.S_ISREG(status.st_mode) else ""
+    )
+
+
+def _settled(stamp: str, now: int) -> bool:
+    """Whether a write after `now` must give a new stamp. Within one tick of the file system's clock it may not."""
+    changed = int(stamp.rpartition(" ")[2])
+    coarse_clock = changed % 10**7 == 0
+    return now - changed > (2 * 10**9 if coarse_clock else 2 * 10**7)

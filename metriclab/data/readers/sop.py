@@ -1,0 +1,20 @@
+"""Stanford Online Products (Song, Xiang, Jegelka and Savarese, 2016)."""
+
+from pathlib import Path
+
+import numpy as np
+
+from metriclab.data.readers.locating import find_root, forward_slashes, read_index
+from metriclab.data.samples import Benchmark, Samples
+
+SOP = Benchmark("Stanford Online Products", (("train", 59551, 11318), ("test", 60502, 11316)))
+
+
+def read_sop(root: str | Path) -> Samples:
+    """The label is the product's class id, and the two lists are the split."""
+    root = find_root(root, SOP.name, "Ebay_train.txt")
+    parts = ("train", "test")
+    lists = [read_index(root / f"Ebay_{part}.txt", int, int, int, str, header="image_id") for part in parts]
+    _, classes, _, paths = (np.concatenate(columns) for columns in zip(*lists, strict=True))
+    splits = np.repeat(parts, [len(columns[0]) for columns in lists])
+    return Samples(forward_slashes(paths), classes.astype(str), root, splits=splits, benchmark=SOP)
