@@ -1,0 +1,6 @@
+# The triplet hinge, averaged over the triplets that violate the margin.
+_target_: metriclab.losses.WeightedTripletLoss
+default_miner: semi_hard
+margin: 0.2
+search:
+  margin: {low: 0.05, high: 0.5}

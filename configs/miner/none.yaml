@@ -1,0 +1,1 @@
+# No miner: for losses that score classes, and for those that do their own mining.

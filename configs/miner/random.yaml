@@ -1,0 +1,5 @@
+# Uniform (positive, negative) draws for each anchor.
+_target_: metriclab.mining.RandomMiner
+per_anchor: 1
+search:
+  per_anchor: [1, 4, 16]

@@ -1,0 +1,53 @@
+"""Losses, one short file each."""
+
+from metriclab.losses import caffe
+from metriclab.losses.arcface import ArcFaceLoss
+from metriclab.losses.base import ClassLoss, Loss, PairLoss, Score
+from metriclab.losses.caffe_classifiers import (
+    CaffeEuclideanLoss,
+    CaffeHingeLoss,
+    CaffeInfogainLoss,
+    CaffeMultinomialLogisticLoss,
+    CaffeSigmoidCrossEntropyLoss,
+    CaffeSoftmaxLoss,
+)
+from metriclab.losses.check import check_loss
+from metriclab.losses.contrastive import CaffeContrastiveLoss, ContrastiveLoss
+from metriclab.losses.cosface import CosFaceLoss
+from metriclab.losses.foreign import as_loss
+from metriclab.losses.lmnn import LMNNLoss
+from metriclab.losses.margin import MarginLoss
+from metriclab.losses.multi_similarity import MultiSimilarityLoss
+from metriclab.losses.normalized_softmax import NormalizedSoftmaxLoss
+from metriclab.losses.proxy_anchor import ProxyAnchorLoss
+from metriclab.losses.supcon import SupConLoss
+from metriclab.losses.weighted_sum import WeightedSum
+from metriclab.losses.weighted_triplet import WeightedTripletLoss
+
+__all__ = [
+    "ArcFaceLoss",
+    "CaffeContrastiveLoss",
+    "CaffeEuclideanLoss",
+    "CaffeHingeLoss",
+    "CaffeInfogainLoss",
+    "CaffeMultinomialLogisticLoss",
+    "CaffeSigmoidCrossEntropyLoss",
+    "CaffeSoftmaxLoss",
+    "ClassLoss",
+    "ContrastiveLoss",
+    "CosFaceLoss",
+    "LMNNLoss",
+    "Loss",
+    "MarginLoss",
+    "MultiSimilarityLoss",
+    "NormalizedSoftmaxLoss",
+    "PairLoss",
+    "ProxyAnchorLoss",
+    "Score",
+    "SupConLoss",
+    "WeightedSum",
+    "WeightedTripletLoss",
+    "as_loss",
+    "caffe",
+    "check_loss",
+]

@@ -1,0 +1,118 @@
+"""Caffe's losses on top of one learned row for each class."""
+
+import math
+from pathlib import Path
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from metriclab.errors import InputError, unknown
+from metriclab.losses import caffe
+from metriclab.losses.base import ClassLoss, Score
+from metriclab.losses.infogain_matrix import read_infogain_matrix
+from metriclab.mining import Batch
+from metriclab.mining.ranges import above_zero, within
+
+
+class LinearClassifier(ClassLoss):
+    """B × C logits scale · w_c·x + b_c. The embeddings x have unit length, so `scale` sets their range."""
+
+    def __init__(self, num_classes: int, embedding_dim: int, scale: float = 8.0) -> None:
+        super().__init__(num_classes, embedding_dim)
+        self.scale = above_zero("scale", scale)
+        self.bias = nn.Parameter(torch.zeros(num_classes))
+
+    def logits(self, batch: Batch) -> Tensor:
+        unit = batch.unit
+        return torch.addmm(self.bias.to(unit.dtype), unit, self.weight.to(unit.dtype).T, alpha=self.scale)
+
+
+class CaffeSoftmaxLoss(LinearClassifier):
+    """`caffe.softmax_loss` of a linear classifier."""
+
+    def measure(self, batch: Batch) -> Score:
+        return Score(caffe.softmax_loss(self.logits(batch), batch.labels))
+
+
+class CaffeMultinomialLogisticLoss(LinearClassifier):
+    """`caffe.multinomial_logistic_loss` of a linear classifier's softmax."""
+
+    def measure(self, batch: Batch) -> Score:
+        return Score(caffe.multinomial_logistic_loss(self.logits(batch).softmax(1), batch.labels))
+
+
+class CaffeSigmoidCrossEntropyLoss(LinearClassifier):
+    """`caffe.sigmoid_cross_entropy_loss` of a linear classifier: each class against all others."""
+
+    def __init__(self, num_classes: int, embedding_dim: int, scale: float = 8.0) -> None:
+        super().__init__(num_classes, embedding_dim, scale)
+        # Starting at the prior keeps the C − 1 wrong classes from drowning the right one.
+        nn.init.constant_(self.bias, -math.log(max(num_classes - 1, 1)))
+
+    def measure(self, batch: Batch) -> Score:
+        logits = self.logits(batch)
+        targets = torch.zeros_like(logits).scatter_(1, batch.labels[:, None], 1.0)
+        return Score(caffe.sigmoid_cross_entropy_loss(logits, targets))
+
+
+class CaffeHingeLoss(LinearClassifier):
+    """`caffe.hinge_loss` of a linear classifier: each class against all others."""
+
+    def __init__(
+        self, num_classes: int, embedding_dim: int, scale: float = 1.0, norm: caffe.Norm = "L2"
+    ) -> None:
+        super().__init__(num_classes, embedding_dim, scale)
+        if norm not in get_args(caffe.Norm):
+            raise unknown("norm", norm, get_args(caffe.Norm))
+        self.norm = norm
+        # The C − 1 wrong classes start on their margin, so that they do not drown the right one.
+        nn.init.constant_(self.bias, -1.0)
+
+    def measure(self, batch: Batch) -> Score:
+        return Score(caffe.hinge_loss(self.logits(batch), batch.labels, self.norm))
+
+
+class CaffeInfogainLoss(LinearClassifier):
+    """`caffe.infogain_loss` of a linear classifier.
+
+    H is read from the file `matrix`, or else is label smoothing: (1 − smoothing) · I + smoothing / C,
+    with a `smoothing` of 0.1 if none is given.
+    """
+
+    H: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        embedding_dim: int,
+        scale: float = 8.0,
+        smoothing: float | None = None,
+        matrix: str | Path | None = None,
+    ) -> None:
+        super().__init__(num_classes, embedding_dim, scale)
+        if matrix is None:
+            smoothing = within("smoothing", 0.1 if smoothing is None else smoothing, 0, 1)
+            gains = torch.full((num_classes, num_classes), smoothing / num_classes)
+            gains.diagonal().add_(1 - smoothing)
+        elif smoothing is None:
+            gains = read_infogain_matrix(Path(matrix), num_classes)
+        else:
+            raise InputError(
+                "The infogain loss takes a matrix or a smoothing, not both. Leave one of them out."
+            )
+        self.register_buffer("H", gains, persistent=False)
+
+    def measure(self, batch: Batch) -> Score:
+        return Score(caffe.infogain_loss(self.logits(batch), batch.labels, self.H))
+
+
+class CaffeEuclideanLoss(ClassLoss):
+    """`caffe.euclidean_loss` between each unit-length embedding and its class's learned centre.
+
+    It only pulls, and is least when all embeddings coincide: add it to a loss that also pushes.
+    """
+
+    def measure(self, batch: Batch) -> Score:
+        return Score(caffe.euclidean_loss(batch.unit, F.embedding(batch.labels, self.weight)))

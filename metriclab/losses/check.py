@@ -1,0 +1,65 @@
+"""The public check that any loss, built in or not, should pass."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from metriclab.losses.base import Loss
+from metriclab.losses.foreign import as_loss
+from metriclab.mining import Batch, HardMiner, Miner, SemiHardMiner
+from metriclab.mining.check import expect, trial, trial_batches, with_past
+
+
+def check_loss(loss: nn.Module, embedding_dim: int = 8, num_classes: int = 4) -> None:
+    """Raise InputError unless `loss` keeps its contract on ordinary and degenerate batches.
+
+    Its value and gradients must be finite, its gradient must lead downhill, autocast must change
+    nothing, and a NaN must show. A loss with `proxies` is tried at their size; for any other, give
+    the sizes that it needs. The check works on a copy, on the CPU.
+    """
+    pristine = as_loss(deepcopy(loss)).cpu()
+    if pristine.proxies is not None:
+        num_classes, embedding_dim = pristine.proxies.shape
+    cases = trial_batches(embedding_dim, num_classes)
+    embeddings, labels = cases["an ordinary batch"]
+    if pristine.proxies is not None:
+        own = pristine.proxies.detach()[labels]
+        cases |= {"embeddings equal to their proxies": (own, labels), "their opposites": (-own, labels)}
+
+    def run(case: str, rows: Tensor, classes: Tensor, miner: Miner | None = None) -> tuple[Tensor, Tensor]:
+        with trial(loss, case):
+            rows = rows.clone().requires_grad_()
+            return _step(deepcopy(pristine), rows, Batch(rows, classes), miner)
+
+    miners: list[Miner | None] = [None, HardMiner(), SemiHardMiner()] if pristine.takes_miner else [None]
+    for case, (rows, classes) in cases.items():
+        for miner in miners:
+            run(case if miner is None else f"{case}, with {miner}", rows, classes, miner)
+    with trial(loss, "a batch with a memory"):
+        rows = embeddings.clone().requires_grad_()
+        _step(deepcopy(pristine), rows, with_past(rows, labels), None)
+
+    value, gradient = run("an ordinary batch", embeddings, labels)
+    lower, _ = run("a step downhill", embeddings - 1e-4 * gradient / gradient.norm().clamp(min=1e-12), labels)
+    with trial(loss, "an ordinary batch"):
+        expect(gradient.any(), "its gradient is zero.")
+        expect(lower < value, "a step against its gradient does not lower it.")
+    with trial(loss, "an ordinary batch under autocast"), torch.autocast("cpu", torch.bfloat16):
+        expect(deepcopy(pristine)(embeddings, labels).allclose(value), "its value changed.")
+    with trial(loss, "embeddings that are NaN"):
+        expect(not deepcopy(pristine)(embeddings * torch.nan, labels).isfinite(), "it hides them.")
+
+
+def _step(loss: Loss, embeddings: Tensor, batch: Batch, miner: Miner | None) -> tuple[Tensor, Tensor]:
+    """The value and the embeddings' gradient, once both are known to be sound."""
+    score = loss.score(batch, miner)
+    for name, value in {"value": score.total, **score.parts}.items():
+        expect(value.ndim == 0 and value.isfinite(), f"its {name} is not one finite number.")
+    expect(score.total.requires_grad, "it does not back-propagate. Even a zero must.")
+    gradients = torch.autograd.grad(
+        score.total, [embeddings, *(p for p in loss.parameters() if p.requires_grad)], materialize_grads=True
+    )
+    expect(all(gradient.isfinite().all() for gradient in gradients), "a gradient is not finite.")
+    expect(all(p.dtype == torch.float32 for p in loss.parameters()), "its parameters are not float32.")
+    return score.total.detach(), gradients[0]

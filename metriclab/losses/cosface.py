@@ -1,0 +1,24 @@
+"""CosFace."""
+
+from torch.nn import functional as F
+
+from metriclab.losses.base import Score
+from metriclab.losses.normalized_softmax import NormalizedSoftmaxLoss
+from metriclab.mining import Batch
+from metriclab.mining.ranges import within
+
+
+class CosFaceLoss(NormalizedSoftmaxLoss):
+    """A normalized softmax in which the true class's cosine is cos θ − margin (Wang et al., 2018)."""
+
+    def __init__(
+        self, num_classes: int, embedding_dim: int, margin: float = 0.35, scale: float = 64.0
+    ) -> None:
+        super().__init__(num_classes, embedding_dim, scale)
+        self.margin = within("margin", margin)
+
+    def measure(self, batch: Batch) -> Score:
+        logits = self.cosines(batch, self.scale)
+        own = batch.labels[:, None]
+        logits.scatter_add_(1, own, logits.new_full(own.shape, -self.scale * self.margin))
+        return Score(F.cross_entropy(logits, batch.labels))

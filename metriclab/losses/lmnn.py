@@ -1,0 +1,32 @@
+"""Large-margin nearest neighbours, within a batch."""
+
+from metriclab.losses.base import PairLoss, Score
+from metriclab.mining import Batch, Miner
+from metriclab.mining.ranges import whole, within
+
+
+class LMNNLoss(PairLoss):
+    """(1 − mu) · pull + mu · push (Weinberger and Saul, 2009).
+
+    An anchor's targets are its `k` nearest positives, with ties to the lower row. The pull is the mean
+    d² to them. The push is the mean of margin + d²(a,target) − d²(a,n) over the triplets where that is
+    above 0. A miner chooses among these triplets, and leaves the pull alone.
+    """
+
+    def __init__(self, k: int = 3, mu: float = 0.5, margin: float = 0.2) -> None:
+        super().__init__()
+        self.k = whole("k", k)
+        self.mu = within("mu", mu, 0, 1)
+        self.margin = within("margin", margin)
+
+    def measure(self, batch: Batch, miner: Miner) -> Score:
+        nearest_first = batch.positives.masked().argsort(dim=1, descending=True, stable=True)
+        targets = batch.positives.take(nearest_first[:, : self.k])
+        pull = targets.mean(targets.squared_distance)
+
+        near, impostors = miner(batch.with_positives(targets)).triplets(self.margin, squared=True)
+        active = near.weight.sum()
+        # d² = 2 − 2·cosine, and both sides hold the same number of triplets.
+        gaps = impostors.total(impostors.similarity) - near.total(near.similarity)
+        push = (self.margin * active + 2 * gaps) / active.clamp(min=1)
+        return Score(pull.lerp(push, self.mu), {"pull": pull, "push": push, "active_triplets": active})

@@ -1,0 +1,22 @@
+"""The weighted triplet loss."""
+
+from metriclab.losses.base import PairLoss, Score
+from metriclab.mining import Batch, Miner
+from metriclab.mining.ranges import within
+
+
+class WeightedTripletLoss(PairLoss):
+    """The mean of d(a,p) − d(a,n) + margin over the triplets where it is above 0 (Suh et al., 2019).
+
+    d is the Euclidean distance between unit-length embeddings.
+    """
+
+    def __init__(self, margin: float = 0.2) -> None:
+        super().__init__()
+        self.margin = within("margin", margin)
+
+    def measure(self, batch: Batch, miner: Miner) -> Score:
+        positives, negatives = miner(batch).triplets(self.margin)
+        active = positives.weight.sum()
+        hinges = positives.total(positives.distance + self.margin) - negatives.total(negatives.distance)
+        return Score(hinges / active.clamp(min=1), {"active_triplets": active})

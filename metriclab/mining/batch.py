@@ -1,0 +1,124 @@
+"""One step's embeddings, and all that losses and miners derive from them."""
+
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from metriclab.errors import InputError
+from metriclab.mining.geometry import cosines, full_precision, unit_length, widen
+from metriclab.mining.pairs import Pairs
+
+
+@dataclass(frozen=True)
+class Past:
+    """N embeddings from earlier steps."""
+
+    unit: Tensor  # N × D, of unit length
+    labels: Tensor  # N
+    is_own_copy: Tensor  # B × N: true where both show the same image
+
+
+class Batch:
+    """B anchors against M references: the batch itself, followed by its `past` if it has one.
+
+    Everything is computed on first use and once, in float32 (float64 for float64 embeddings).
+    """
+
+    def __init__(self, embeddings: Tensor, labels: Tensor, past: Past | None = None) -> None:
+        if embeddings.ndim != 2 or 0 in embeddings.shape or labels.shape != embeddings.shape[:1]:
+            raise InputError(
+                "A batch needs B × D embeddings and B labels, with B and D at least 1, "
+                f"not shapes {tuple(embeddings.shape)} and {tuple(labels.shape)}."
+            )
+        if labels.is_floating_point():
+            raise InputError(f"Labels must be integers, not {labels.dtype}. Number the classes first.")
+        self.embeddings = widen(embeddings)
+        self.labels = labels.to(embeddings.device, torch.int64).contiguous()
+        self.past = past
+        # Only a CPU can size a tensor by the data for free. Elsewhere, positives get all M slots.
+        self.compact = embeddings.device.type == "cpu"
+
+    @cached_property
+    def unit(self) -> Tensor:
+        """B × D: the embeddings at unit length."""
+        return unit_length(self.embeddings)
+
+    @cached_property
+    def similarity(self) -> Tensor:
+        """B × M cosines."""
+        references = self.unit.detach()
+        if self.past is not None:
+            with full_precision(references.device):
+                references = torch.cat([references, self.past.unit.to(references.dtype)])
+        return cosines(self.unit, references)
+
+    @cached_property
+    def positives(self) -> Pairs:
+        """Each anchor with the other references of its class, in the order of their columns."""
+        if self.compact:
+            columns, filled = self._classmates
+            similarity = self.similarity.gather(1, columns)
+        else:
+            columns, filled, similarity = self._columns, self._same_class, self.similarity
+        filled = filled & (columns != self._columns[0, : len(columns), None])
+        if self.past is not None:
+            filled &= ~torch.nn.functional.pad(self.past.is_own_copy, (len(columns), 0)).gather(1, columns)
+        return Pairs(similarity, filled.to(similarity.dtype), columns)
+
+    @cached_property
+    def negatives(self) -> Pairs:
+        """Each anchor with the references of other classes."""
+        if self.compact:
+            weight = torch.ones_like(self.similarity).scatter_(1, self._classmates[0], 0.0)
+        else:
+            weight = (~self._same_class).to(self.similarity.dtype)
+        return Pairs(self.similarity, weight, self._columns)
+
+    def with_positives(self, positives: Pairs) -> "Batch":
+        """This batch, as a miner should see it if only some of its positives matter."""
+        narrowed = copy(self)
+        narrowed.positives, narrowed.negatives = positives, self.negatives
+        return narrowed
+
+    def as_matrix(self, pairs: Pairs) -> Tensor:
+        """B × M: how many times `pairs` holds each anchor with each reference."""
+        return torch.zeros_like(self.similarity).scatter_add_(1, pairs.columns, pairs.weight)
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """Detached scalars that show whether the batch can teach anything, and whether it has collapsed."""
+        positives, negatives = self.positives, self.negatives
+        usable = (positives.weight.amax(1) * negatives.weight.amax(1)).mean()
+        spectrum = torch.linalg.svdvals(self.unit.detach().nan_to_num())
+        shares = spectrum / spectrum.sum().clamp(min=1e-12)
+        return {
+            "usable_anchors": usable,
+            "positive_distance": positives.mean(positives.distance.detach()),
+            "negative_distance": negatives.mean(negatives.distance.detach()),
+            "effective_rank": torch.special.entr(shares).sum().exp(),
+        }
+
+    @cached_property
+    def _reference_labels(self) -> Tensor:
+        return self.labels if self.past is None else torch.cat([self.labels, self.past.labels])
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        return torch.arange(len(self._reference_labels), device=self.labels.device).expand(
+            len(self.labels), -1
+        )
+
+    @cached_property
+    def _same_class(self) -> Tensor:
+        return self.labels[:, None] == self._reference_labels
+
+    @cached_property
+    def _classmates(self) -> tuple[Tensor, Tensor]:
+        """The columns of each anchor's class, padded with the last of them, and which are not padding."""
+        labels, order = self._reference_labels.sort(stable=True)
+        own = self.labels[:, None]
+        start, end = torch.searchsorted(labels, own), torch.searchsorted(labels, own, right=True)
+        places = start + torch.arange(int((end - start).max()))
+        return order.take(places.minimum(end - 1)), places < end

@@ -1,0 +1,40 @@
+"""Distance-weighted sampling."""
+
+from dataclasses import dataclass
+
+from metriclab.errors import InputError
+from metriclab.mining.batch import Batch
+from metriclab.mining.geometry import affine
+from metriclab.mining.pairs import FAR
+from metriclab.mining.ranges import above_zero, within
+from metriclab.mining.selection import ChosenTriplets, Selection
+
+
+@dataclass
+class DistanceWeightedMiner:
+    """For each positive pair, one negative drawn with odds 1 / q(d) (Wu et al., 2017).
+
+    q(d) = d^(D−2) · (1 − d²/4)^((D−3)/2) is the density of distances on the sphere in D dimensions.
+    Distances under `cutoff` count as `cutoff`, and negatives at `max_distance` or more are never drawn.
+    """
+
+    cutoff: float = 0.5
+    max_distance: float = 1.4
+
+    def __post_init__(self) -> None:
+        above_zero("cutoff", self.cutoff)
+        if within("max_distance", self.max_distance, 0, 2) <= self.cutoff:
+            raise InputError(f"max_distance ({self.max_distance}) must be above cutoff ({self.cutoff}).")
+
+    def __call__(self, batch: Batch) -> Selection:
+        positives, negatives = batch.positives, batch.negatives
+        dim = batch.embeddings.shape[1]
+        squared = affine(negatives.similarity.detach(), -2, 2)
+        eligible = squared.clone().lt_(self.max_distance**2).mul_(negatives.weight)
+        squared.clamp_(self.cutoff**2, 4 - 1e-6)
+        log_odds = affine(eligible, FAR, -FAR)
+        log_odds.sub_(affine(squared, -0.25, 1).log_(), alpha=(dim - 3) / 2)
+        log_odds.sub_(squared.log_(), alpha=(dim - 2) / 2)
+        # Each anchor is normalised alone: one close pair must not underflow the odds of all the others.
+        drawn = negatives.weighted(eligible).draw(positives.weight.shape[1], log_odds.softmax(1))
+        return ChosenTriplets(positives, drawn)

@@ -1,0 +1,30 @@
+"""Multi-similarity mining."""
+
+from dataclasses import dataclass
+
+from metriclab.mining.batch import Batch
+from metriclab.mining.ranges import within
+from metriclab.mining.selection import ChosenPairs, Selection
+
+
+@dataclass
+class MultiSimilarityMiner:
+    """Pairs that come within `epsilon` of the other kind's hardest (Wang et al., 2019).
+
+    With s the cosine, it keeps positives with s(a,p) < max s(a,n) + epsilon, and negatives with
+    s(a,n) > min s(a,p) − epsilon.
+    """
+
+    epsilon: float = 0.1
+
+    def __post_init__(self) -> None:
+        within("epsilon", self.epsilon)
+
+    def __call__(self, batch: Batch) -> Selection:
+        positives, negatives = batch.positives, batch.negatives
+        remoteness, closeness = positives.masked(-1), negatives.masked()
+        farthest, nearest = remoteness.amax(1, keepdim=True), closeness.amax(1, keepdim=True)
+        return ChosenPairs(
+            positives.weighted(remoteness.gt_(-nearest - self.epsilon)),
+            negatives.weighted(closeness.gt_(-farthest - self.epsilon)),
+        )

@@ -1,0 +1,20 @@
+"""Triplets drawn at random."""
+
+from dataclasses import dataclass
+
+from metriclab.mining.batch import Batch
+from metriclab.mining.ranges import whole
+from metriclab.mining.selection import ChosenTriplets, Selection
+
+
+@dataclass
+class RandomMiner:
+    """`per_anchor` uniform (positive, negative) draws for each anchor, from torch's global generator."""
+
+    per_anchor: int = 1
+
+    def __post_init__(self) -> None:
+        whole("per_anchor", self.per_anchor)
+
+    def __call__(self, batch: Batch) -> Selection:
+        return ChosenTriplets(batch.positives.draw(self.per_anchor), batch.negatives.draw(self.per_anchor))
