@@ -1,55 +1,111 @@
 """The evaluator's settings, and the function that most callers need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from metriclab.evaluation import metrics
+from metriclab.errors import InputError
+from metriclab.evaluation import metrics, probes
 from metriclab.evaluation.inputs import require_choice, require_count
-from metriclab.evaluation.neighbours import Search, search
+from metriclab.evaluation.pairs import true_accept_rates
+from metriclab.evaluation.ranking import Route, rank
 from metriclab.evaluation.results import QueryScores
-from metriclab.evaluation.space import NEVER, Metric
+from metriclab.evaluation.space import Metric
 from metriclab.evaluation.task import Task
 
-Extra = Literal["map", "mrr"]
+Extra = Literal["map", "mrr", "nmi", "knn", "forest"]
+
+_MOST_RESAMPLES = 100_000
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Scores embeddings. Its methods take the data as `evaluate` does.
+
+    Attributes:
+        ks: The K of each Recall@K and Precision@K.
+        metric: How embeddings are compared.
+        route: How the search runs, which changes its speed and never its result.
+        extras: Costlier scores: mAP, MRR, k-means NMI, and the accuracy of a k-NN or a forest probe.
+        fars: False-accept rates at which to give the true-accept rate.
+        bootstrap: Resamples of the classes for 95% intervals, or 0 for no intervals.
+        probe_fraction: The share of each class on which the probes are fitted.
+        seed: For the bootstrap, k-means and the probes.
+    """
+
     ks: Sequence[int] = (1, 2, 4, 8)
     metric: Metric = "cosine"
-    route: Search = "auto"
+    route: Route = "auto"
     extras: Sequence[Extra] = ()
+    fars: Sequence[float] = ()
+    bootstrap: int = 0
+    probe_fraction: float = 0.5
+    seed: int = 0
 
     def __post_init__(self) -> None:
+        for name, example in [("ks", [1, 10]), ("extras", ["map"]), ("fars", [0.001])]:
+            values = getattr(self, name)
+            if isinstance(values, str) or not isinstance(values, Iterable):
+                raise InputError(f"{name} must be a list, such as {example}, not {values!r}.")
+            object.__setattr__(self, name, tuple(dict.fromkeys(values)))
         for k in self.ks:
             require_count("Each K", k, 1)
+        for extra in self.extras:
+            require_choice("extra score", extra, get_args(Extra))
+        for far in self.fars:
+            if not (isinstance(far, Real) and 0 <= far < 1):
+                raise InputError(f"A false-accept rate must be at least 0 and below 1, not {far!r}.")
+        if not 0 < self.probe_fraction < 1:
+            raise InputError(f"probe_fraction must lie between 0 and 1, not {self.probe_fraction!r}.")
         require_choice("metric", self.metric, get_args(Metric))
-        require_choice("route", self.route, get_args(Search))
+        require_choice("route", self.route, get_args(Route))
+        require_count("bootstrap", self.bootstrap, 0, _MOST_RESAMPLES)
+        require_count("seed", self.seed, 0, 2**32 - 1)
 
     def __call__(self, *data: Any, **named: Any) -> dict[str, Any]:
-        return self._score(Task.of(self.metric, *data, **named)).summary()
+        """Every score that the settings ask for, as plain Python numbers."""
+        return self.detailed(*data, **named)[0]
 
     def retrieval(self, *data: Any, **named: Any) -> dict[str, Any]:
-        scores = replace(self, extras=())(*data, **named)
+        """Only Recall@K, R-precision, MAP@R and the counts of queries, as for validation."""
+        scores = replace(self, extras=(), fars=(), bootstrap=0)(*data, **named)
         return {name: value for name, value in scores.items() if not name.startswith("precision@")}
 
-    def _score(self, task: Task) -> QueryScores:
+    def detailed(self, *data: Any, **named: Any) -> tuple[dict[str, Any], QueryScores]:
+        """What a call returns, and each query's own scores."""
+        task = Task.of(self.metric, *data, **named)
+        overall = self._overall_scores(task)
+        queries = self._query_scores(task)
+        summary = queries.means() | overall | queries.counts()
+        if self.bootstrap:
+            summary["intervals"] = queries.intervals(self.bootstrap, self.seed)
+        return summary, queries
+
+    def _query_scores(self, task: Task) -> QueryScores:
         scores: dict[str, np.ndarray] = {}
-        size = len(task.space.gallery)
-        depth = size if self.extras else min(max(*self.ks, 1, int(task.relevant.max())), size)
 
-        def keep(block: np.ndarray, keys: np.ndarray) -> None:
-            found = task.gallery_labels.take(keys & task.space.row_mask, mode="clip")
-            owner, place = np.nonzero((found == task.labels[block, None]) & (keys != NEVER))
-            hits = metrics.Hits(task.relevant[block], owner, place + 1)
+        def keep(queries: np.ndarray, hits: metrics.Hits) -> None:
             for name, values in metrics.score(hits, self.ks, self.extras).items():
-                scores.setdefault(name, np.full(len(task.labels), np.nan))[block] = values
+                if name not in scores:
+                    scores.setdefault(name, np.full(len(task.labels), np.nan))  # atomic among threads
+                scores[name][queries] = values
 
-        search(task.space, task.groups, np.flatnonzero(task.relevant), depth, self.route, keep)
+        whole = any(extra in metrics.WHOLE_RANKING for extra in self.extras)
+        rank(task, len(task.gallery_labels) if whole else max(self.ks, default=1), self.route, keep)
         return QueryScores(task.classes, task.labels, task.relevant, scores)
+
+    def _overall_scores(self, task: Task) -> dict[str, float]:
+        scores = {}
+        if "forest" in self.extras:
+            scores["forest_accuracy"] = probes.forest_accuracy(task, self.probe_fraction, self.seed)
+        if "knn" in self.extras:
+            scores["knn_accuracy"] = probes.knn_accuracy(task, self.probe_fraction, self.seed)
+        if "nmi" in self.extras:
+            scores["nmi"] = probes.clustering_nmi(task, self.seed)
+        return scores | (true_accept_rates(task, self.fars) if self.fars else {})
 
 
 def evaluate(
@@ -62,8 +118,33 @@ def evaluate(
     *,
     groups: Any = None,
     gallery_groups: Any = None,
+    per_class: bool = False,
+    per_query: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    return Evaluator(ks, metric, **settings)(
-        embeddings, labels, gallery, gallery_labels, groups, gallery_groups
-    )
+    """Exact retrieval scores, as fractions in a dictionary that is ready for JSON.
+
+    Args:
+        embeddings: The queries: an array or tensor of shape (items, dimensions).
+        labels: One label of any type for each query.
+        gallery: What the queries search. Without it, each searches all the others.
+        gallery_labels: One label for each gallery row.
+        ks: The K of each Recall@K and Precision@K.
+        metric: "cosine" or "euclidean".
+        groups: One id for each query, which then never meets a row with the same id.
+        gallery_groups: One id for each gallery row.
+        per_class: Add "per_class", a list with one record per label.
+        per_query: Add "per_query", a list with one record per query.
+        **settings: Other fields of `Evaluator`, such as `extras=["map"]` or `bootstrap=1000`.
+
+    Returns:
+        "recall@K" and "precision@K" for each K, "r_precision", "map@r", and the numbers of "queries" scored
+        and of those "skipped" because nothing in the gallery has their label.
+    """
+    evaluator = Evaluator(ks, metric, **settings)
+    summary, queries = evaluator.detailed(embeddings, labels, gallery, gallery_labels, groups, gallery_groups)
+    if per_class:
+        summary["per_class"] = queries.per_class()
+    if per_query:
+        summary["per_query"] = queries.per_query()
+    return summary

@@ -14,9 +14,11 @@ def require_choice(kind: str, value: object, choices: Iterable[str]) -> None:
         raise unknown(kind, value, choices)
 
 
-def require_count(name: str, value: Any, least: int) -> None:
+def require_count(name: str, value: Any, least: int, most: int = 2**63 - 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if int(value) > most:
+        raise InputError(f"{name} can be at most {most:,}, not {value!r}.")
 
 
 def gpu_of(values: Any) -> Any:

@@ -1,20 +1,22 @@
 """Lists of nearest neighbours. Each search returns the same sorted keys, with NEVER past the last row."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
+from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads, thread_count
 from metriclab.evaluation.inputs import require_choice, require_count
 from metriclab.evaluation.space import NEVER, Metric, Space
 from metriclab.evaluation.task import Groups
 
 Search = Literal["auto", "faiss", "dense", "gpu"]
-Result = TypeVar("Result")
+Keep = Callable[[np.ndarray, np.ndarray], None]
 
 _DENSE_KEYS = 2**25  # held at once by all threads together: 256 MB
 _LISTED_KEYS = 2**20  # in one block of finished lists
+_GPU_KEYS = 2**26  # 512 MB
 _SPARE = 8  # candidates asked of FAISS beyond those needed, so that near-ties at the end are among them
 
 
@@ -43,25 +45,21 @@ def nearest(
     return scores, rows
 
 
-def search(
-    space: Space,
-    groups: Groups,
-    queries: np.ndarray,
-    k: int,
-    route: Search,
-    keep: Callable[[np.ndarray, np.ndarray], None],
-) -> None:
+def search(space: Space, groups: Groups, queries: np.ndarray, k: int, route: Search, keep: Keep) -> None:
     """Call `keep(block, keys)` with the `k` best keys of each block of `queries`, from any thread."""
     if route == "auto":
-        route = "gpu" if space.gpu else "faiss" if 8 * k < len(space.gallery) else "dense"
-    if route == "faiss":
-        queries = _search_faiss(space, groups, queries, k, keep)
-    _search_dense(space, groups, queries, k, keep)
+        short = k <= max(128, len(space.gallery) // 32)
+        route = "gpu" if space.gpu else "faiss" if short else "dense"
+    if route == "gpu":
+        _search_torch(space, groups, queries, k, keep, space.gpu or _default_gpu())
+    elif route == "faiss":
+        unsettled = _search_faiss(space, groups, queries, k, keep)
+        _search_dense(space, groups, unsettled, k, keep)
+    else:
+        _search_dense(space, groups, queries, k, keep)
 
 
-def _search_dense(
-    space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Callable[[np.ndarray, np.ndarray], None]
-) -> None:
+def _search_dense(space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Keep) -> None:
     """Every distance in float64. The cost depends neither on `k` nor on ties."""
     rows = np.arange(len(space.gallery))
 
@@ -77,13 +75,11 @@ def _search_dense(
     in_threads(work, blocks(len(queries), min(256, _DENSE_KEYS // thread_count() // len(rows))))
 
 
-def _search_faiss(
-    space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Callable[[np.ndarray, np.ndarray], None]
-) -> np.ndarray:
+def _search_faiss(space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Keep) -> np.ndarray:
     """FAISS proposes, and near-ties are measured again. Returns the queries whose ties outran the list."""
     import faiss
 
-    width = min(k + int(groups.sizes().max()) + _SPARE, len(space.gallery))
+    width = min(k + int(groups.sizes.max()) + _SPARE, len(space.gallery))
     unsettled = []
     for part in blocks(len(queries), _LISTED_KEYS // width):
         block = queries[part]
@@ -105,3 +101,29 @@ def _search_faiss(
         keep(block[settled], keys[settled])
         unsettled.append(block[~settled])
     return np.concatenate(unsettled)
+
+
+def _search_torch(space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Keep, device: Any) -> None:
+    """The dense search on a device. Neither autocast nor TF32 touches float64."""
+    import torch
+
+    def send(values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(device)
+
+    gallery, halves = send(space.gallery).double(), send(space.gallery_halves)
+    rows, gallery_groups = send(np.arange(len(gallery))), send(groups.gallery)
+    for part in blocks(len(queries), min(_GPU_KEYS // len(rows), 4 * _LISTED_KEYS // k)):
+        block = queries[part]
+        distances = send(-space.queries[block]).double() @ gallery.T
+        distances.add_(send(space.query_halves[block])[:, None]).add_(halves).clamp_(min=0)
+        keys = distances.view(torch.int64).bitwise_and_(~space.row_mask).bitwise_or_(rows)
+        keys.masked_fill_(send(groups.queries[block])[:, None] == gallery_groups, NEVER)
+        keep(block, keys.topk(k, largest=False).values.cpu().numpy())
+
+
+def _default_gpu() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise InputError("The gpu route needs a CUDA device, and torch finds none. Use the auto route.")
+    return "cuda"

@@ -15,11 +15,13 @@ class QueryScores:
     relevant: np.ndarray  # R, which is 0 for a skipped query
     scores: dict[str, np.ndarray]
 
-    def summary(self) -> dict[str, Any]:
-        """Each metric's mean over the scored queries, and the counts of scored and skipped ones."""
-        scored = self.relevant > 0
-        means = {name: float(values[scored].mean()) for name, values in self.scores.items()}
-        return {**means, "queries": int(scored.sum()), "skipped": int((~scored).sum())}
+    def means(self) -> dict[str, Any]:
+        """Each metric's mean over the scored queries."""
+        return {name: float(values[self.relevant > 0].mean()) for name, values in self.scores.items()}
+
+    def counts(self) -> dict[str, int]:
+        scored = int(np.count_nonzero(self.relevant))
+        return {"queries": scored, "skipped": len(self.relevant) - scored}
 
     def per_query(self) -> list[dict[str, Any]]:
         """One record per query. A skipped query's scores are None."""

@@ -65,6 +65,19 @@ class Space:
     def row_mask(self) -> int:
         return (1 << len(self.gallery).bit_length()) - 1
 
+    @property
+    def ceiling(self) -> float:
+        """The closeness at distance 0."""
+        return 1.0 if self.metric == "cosine" else 0.0
+
+    def closeness(self, queries: slice, rows: slice) -> np.ndarray:
+        """`ceiling` − distance in float32, which for cosine is one matrix product and nothing more."""
+        tile = self.queries[queries] @ self.gallery[rows].T
+        if self.metric == "euclidean":
+            tile -= self.query_halves[queries, None].astype(np.float32)
+            tile -= self.gallery_halves[rows].astype(np.float32)
+        return tile
+
     def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Exact distances from each of `queries` to each of the gallery's `rows` (default: all)."""
         left = -self.queries[queries].astype(np.float64)
@@ -131,7 +144,7 @@ def _positions(sides: list[np.ndarray]) -> tuple[float, list[tuple[np.ndarray, n
     for matrix in sides:
         out, halves = np.empty(matrix.shape, np.float32), np.empty(len(matrix))
         for part in blocks(len(matrix), _CACHED // matrix.shape[1]):
-            block = np.subtract(matrix[part], origin, order="C") / scale
+            block = np.divide(matrix[part], scale, dtype=np.float64, order="C") - origin / scale
             lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
             steps = np.ldexp(1.0, np.frexp(lengths)[1] - _PLACES)[:, None]
             out[part] = np.rint(block / steps) * steps
@@ -146,5 +159,5 @@ def _origin(gallery: np.ndarray) -> np.ndarray:
     Its coordinates are values from the data, so that whole numbers stay whole and their ties exact.
     """
     sample = np.sort(gallery[:: 1 + len(gallery) // 256].astype(np.float64), axis=0)
-    low, middle, high = sample[[len(sample) // 4, len(sample) // 2, 3 * len(sample) // 4]]
-    return np.where(np.abs(middle) > 2 * (high - low), middle, 0.0)
+    low, middle, high = sample[[len(sample) // 20, len(sample) // 2, -1 - len(sample) // 20]]
+    return np.where(np.abs(middle) > high - low, middle, 0.0)

@@ -1,6 +1,7 @@
 """A retrieval task: which gallery rows are right for each query, and which are left out."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +36,7 @@ class Groups:
             return cls(queries, queries)
         return cls(queries, codes(gallery_groups, "gallery groups", len(space.gallery), total + len(queries)))
 
+    @cached_property
     def sizes(self) -> np.ndarray:
         """How many gallery rows are left out for each query."""
         return _occurrences(self.queries, self.gallery)
@@ -72,6 +74,14 @@ class Task:
         task = cls(space, apart, list(book), ours, theirs, _occurrences(ours, theirs) - left_out)
         task._require_signal(grouped=groups is not None)
         return task
+
+    def rows_with(self, labels: np.ndarray) -> np.ndarray:
+        """The gallery rows that have any of `labels`."""
+        return np.concatenate([self._members[label] for label in set(labels.tolist())])
+
+    @cached_property
+    def _members(self) -> list[np.ndarray]:
+        return np.split(self.gallery_labels.argsort(kind="stable"), np.bincount(self.gallery_labels).cumsum())
 
     def _require_signal(self, grouped: bool) -> None:
         if not self.relevant.any():

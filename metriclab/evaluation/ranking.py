@@ -1,0 +1,85 @@
+"""Finds the ranks of every query's right answers, by the fastest route. All routes give the same ranks."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from metriclab.evaluation.blocks import blocks, in_threads
+from metriclab.evaluation.metrics import Hits
+from metriclab.evaluation.neighbours import Search, search
+from metriclab.evaluation.space import NEVER
+from metriclab.evaluation.tally import Tally
+from metriclab.evaluation.task import Task
+
+Route = Literal[Search, "tiled"]
+Keep = Callable[[np.ndarray, Hits], None]
+
+_TILE = 1024
+_TILED_FROM = 2000**2  # pairs
+_HELD_BARS = 2**24  # 200 MB
+_ROWS_PER_BAR = 16  # with fewer gallery rows for each right answer, sorting them all beats counting
+
+
+def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
+    """Call `keep(queries, hits)`, from any thread, until each query with a right answer has been given.
+
+    The hits cover at least the top `depth` and the top R.
+    """
+    space = task.space
+    depths = np.where(task.relevant > 0, np.maximum(task.relevant, min(depth, len(space.gallery))), 0)
+    if route == "auto" and not space.gpu and len(space.queries) * len(space.gallery) >= _TILED_FROM:
+        route = "tiled"
+    if route == "tiled":
+        depths[_count_in_tiles(task, depths, keep)] = 0
+        route = "dense"
+
+    def keep_lists(queries: np.ndarray, keys: np.ndarray) -> None:
+        labels = task.gallery_labels.take(keys & space.row_mask, mode="clip")
+        owner, place = np.nonzero((labels == task.labels[queries, None]) & (keys != NEVER))
+        keep(queries, Hits(task.relevant[queries], owner, place + 1))
+
+    if depths.any():
+        search(space, task.groups, np.flatnonzero(depths), int(depths.max()), route, keep_lists)
+
+
+def _count_in_tiles(task: Task, depths: np.ndarray, keep: Keep) -> np.ndarray:
+    """Stream float32 tiles past the tallies. Returns the queries done: not those in huge classes or ties."""
+    space, size = task.space, len(task.space.gallery)
+    depths = np.where(task.relevant <= min(size // _ROWS_PER_BAR, 2 * _TILE), depths, 0)
+    parts, columns = list(blocks(len(depths), _TILE)), list(blocks(size, _TILE))
+
+    def begin(index: int) -> Tally:
+        tally = Tally(task, parts[index], depths, budget=size // 3)
+        if tally.depths.any():
+            first = columns[index % len(columns)]  # in sorted data, the likeliest to hold near rows
+            tile = space.closeness(tally.part, first)
+            tally.open_with(tile)
+            tally.add(tile, first.start)
+        return tally
+
+    def finish(tally: Tally) -> np.ndarray:
+        queries, hits = tally.result()
+        keep(queries, hits)
+        return queries
+
+    def one_way(index: int) -> np.ndarray:
+        tally = begin(index)
+        for other, rows in enumerate(columns):
+            if other != index % len(columns) and tally.depths.any():
+                tally.add(space.closeness(tally.part, rows), rows.start)
+        return finish(tally)
+
+    def both_ways(index: int) -> None:
+        ours = tallies[index]
+        for theirs in tallies[index + 1 :]:
+            if ours.depths.any() or theirs.depths.any():
+                tile = space.closeness(ours.part, theirs.part)
+                ours.add(tile, theirs.part.start)
+                theirs.add(tile, ours.part.start, mirrored=True)
+
+    if not space.leave_one_out or task.relevant[depths > 0].sum() > _HELD_BARS:
+        return np.concatenate(in_threads(one_way, range(len(parts))))
+    tallies = in_threads(begin, range(len(parts)))
+    in_threads(both_ways, range(len(parts)))
+    return np.concatenate(in_threads(finish, tallies))
