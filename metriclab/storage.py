@@ -39,4 +39,6 @@ def require_format(found: object, newest: int, path: Path) -> None:
     if not isinstance(found, int):
         raise InputError(f"{path} has no format number, so metriclab did not write it.")
     if found > newest:
-        raise InputError(f"{path} has format {found}, and this metriclab reads up to {newest}. Upgrade metriclab.")
+        raise InputError(
+            f"{path} has format {found}, and this metriclab reads up to {newest}. Upgrade metriclab."
+        )

@@ -1,0 +1,1 @@
+"""Images in, embeddings out: backbones, pooling and heads."""

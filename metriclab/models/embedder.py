@@ -1,0 +1,91 @@
+"""The model: an encoder that gives pooled features, and a head that projects them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from metriclab.data.transforms import Preprocessing
+from metriclab.errors import InputError
+from metriclab.models.networks import NETWORKS, Library
+from metriclab.models.pooling import Pooling, create_pooling
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """All that it takes to build an encoder again, apart from its weights."""
+
+    library: Library
+    name: str
+    pooling: Pooling
+    preprocessing: Preprocessing
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Encoder(nn.Module):
+    """Images (N × 3 × H × W, uint8 or floats in 0..1) to pooled features (N × width, float32)."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: EncoderSpec, pretrained: bool = False) -> None:
+        super().__init__()
+        self.spec = spec
+        self.fixed: set[str] = set()  # names of the network's parts that stay in evaluation mode
+        size = spec.preprocessing.size
+        self.network = NETWORKS[spec.library](spec.name, size, spec.pooling != "native", pretrained)
+        self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
+        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        try:
+            with torch.no_grad():
+                probe = self.network(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"{spec.name} cannot take {size} px images ({error}). Set data.image_size."
+            ) from error
+        self.pooling = create_pooling(spec.pooling, probe.shape[-1])
+        self.width: int = self.pooling(probe).shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        pixels = images if images.is_floating_point() else images / 255
+        features = self.network((pixels - self.mean) / self.std)
+        with torch.autocast(images.device.type, enabled=False):
+            return self.pooling(features.float())
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name, part in self.network.named_modules():
+            part.training &= name not in self.fixed
+        return self
+
+
+class Head(nn.Module):
+    """Features (N × width) to unit embeddings (N × dim), in float32. With no `dim` it only normalises."""
+
+    def __init__(self, width: int, dim: int | None) -> None:
+        super().__init__()
+        self.width, self.dim = width, dim or width
+        self.projection = nn.Linear(width, dim) if dim else None
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Unit features make one learning rate right for backbones of any output scale.
+        features = normalize(features.float(), dim=1)
+        if self.projection is None:
+            return features
+        with torch.autocast(features.device.type, enabled=False):
+            return normalize(self.projection(features), dim=1)
+
+
+class Embedder(nn.Module):
+    """Images to unit embeddings; with no encoder, vectors to unit embeddings."""
+
+    def __init__(self, encoder: Encoder | None, head: Head) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(inputs if self.encoder is None else self.encoder(inputs))

@@ -1,0 +1,174 @@
+"""Networks by library and name, all behind one interface.
+
+A network gives either its own pooled features (N × C) or, for a pooling of ours, its local features
+(N × positions × C).
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from metriclab.errors import InputError, unknown
+
+Library = Literal["timm", "torchvision", "metriclab"]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The input that a network's weights were trained on."""
+
+    size: int = 32
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+
+class Network(nn.Module):
+    body: nn.Module
+
+    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+        super().__init__()
+        self.local = local
+
+    @staticmethod
+    def expects(name: str) -> Expected:
+        """What the named weights expect. Refuses a name that the library does not have."""
+        raise NotImplementedError
+
+    def adapt(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Weights from a file, fitted to this network's image size."""
+        return weights
+
+
+def _positions(features: Tensor) -> Tensor:
+    return features.flatten(2).transpose(1, 2) if features.ndim == 4 else features
+
+
+class TinyNetwork(Network):
+    """Four convolutions: enough for glyphs, and quick on any CPU."""
+
+    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+        super().__init__(name, size, local, pretrained)
+        if pretrained:
+            raise InputError("backbone=tiny has no pretrained weights. Try backbone=resnet18.")
+        self.body = nn.Sequential(
+            *(
+                nn.Sequential(
+                    nn.Conv2d(before, after, 3, stride, padding=1, bias=False),
+                    nn.BatchNorm2d(after),
+                    nn.ReLU(),
+                )
+                for before, after, stride in [(3, 32, 2), (32, 64, 2), (64, 96, 1), (96, 128, 2)]
+            )
+        )
+
+    @staticmethod
+    def expects(name: str) -> Expected:
+        if name != "tiny":
+            raise unknown("built-in network", name, ["tiny"])
+        return Expected()
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = _positions(self.body(images))
+        return features if self.local else features.mean(1)
+
+
+class TimmNetwork(Network):
+    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+        import timm
+
+        super().__init__(name, size, local, pretrained)
+        options: dict = {"img_size": size} if self._config(name).fixed_input_size else {}
+        self.body = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+
+    @staticmethod
+    def _config(name: str):  # type: ignore[no-untyped-def]
+        import timm
+
+        # Only registered names: a stored model must not be able to point timm at a hub or a folder.
+        architecture, _, tag = name.partition(".")
+        if architecture not in timm.list_models():
+            raise unknown("timm model", name, timm.list_models())
+        if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+            raise unknown("timm weights", name, tagged)
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+
+    @staticmethod
+    def expects(name: str) -> Expected:
+        config = TimmNetwork._config(name)
+        crop = min(config.crop_pct, 1.0)
+        return Expected(config.input_size[-1], crop, config.interpolation, config.mean, config.std)
+
+    def adapt(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        from inspect import getmodule
+
+        convert = getattr(getmodule(self.body), "checkpoint_filter_fn", None)
+        return convert(weights, self.body) if convert else weights
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.local:
+            return self.body(images)
+        features = self.body.forward_features(images)  # type: ignore[operator]
+        if features.ndim == 3:
+            return features[:, getattr(self.body, "num_prefix_tokens", 0) :]
+        channels_last = features.shape[1] != self.body.num_features
+        return features.flatten(1, 2) if channels_last else _positions(features)
+
+
+class TorchvisionNetwork(Network):
+    """`name` is `resnet50`, or `resnet50.IMAGENET1K_V1` for other weights than the default ones."""
+
+    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+        from torchvision.models import get_model
+        from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
+
+        super().__init__(name, size, local, pretrained)
+        architecture = name.partition(".")[0]
+        # These two rescale their input only when pretrained, and a stored model is rebuilt without weights.
+        options = {"transform_input": True} if architecture in ("googlenet", "inception_v3") else {}
+        model = get_model(architecture, weights=self._weights(name) if pretrained else None, **options).eval()
+        if options:
+            model.aux_logits, model.AuxLogits, model.aux1, model.aux2 = False, None, None, None
+
+        # torchvision has no common way to drop a classifier, so trace the model and cut it.
+        names = get_graph_node_names(model, suppress_diff_warning=True)[1]
+        probe = torch.zeros(2, 3, self.expects(name).size, self.expects(name).size)
+        with torch.no_grad():
+            outputs = create_feature_extractor(model, names, suppress_diff_warning=True).eval()(probe)
+        shapes = {key: value.shape for key, value in outputs.items() if isinstance(value, Tensor)}
+        classes = shapes[names[-1]][1]
+        features = {key: shape for key, shape in shapes.items() if len(shape) > 1 and shape[1] != classes}
+        cuts = [key for key, shape in features.items() if not local or shape[2:].numel() > 1]
+        self.body = create_feature_extractor(model, {cuts[-1]: "features"}, suppress_diff_warning=True)
+
+    @staticmethod
+    def _weights(name: str):  # type: ignore[no-untyped-def]
+        from torchvision import models
+
+        architecture, _, tag = name.partition(".")
+        if architecture not in (known := models.list_models(models)):
+            raise unknown("torchvision model", name, known)
+        choices = models.get_model_weights(architecture).__members__
+        if (tag or "DEFAULT") not in choices:
+            raise unknown(f"weights of {architecture}", tag, choices)
+        return choices[tag or "DEFAULT"]
+
+    @staticmethod
+    def expects(name: str) -> Expected:
+        rule = TorchvisionNetwork._weights(name).transforms()
+        size, crop = rule.crop_size[0], rule.crop_size[0] / rule.resize_size[0]
+        return Expected(size, min(crop, 1.0), rule.interpolation.value, tuple(rule.mean), tuple(rule.std))
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = _positions(self.body(images)["features"])
+        return features if self.local or features.ndim == 2 else features.mean(1)
+
+
+NETWORKS: dict[str, type[Network]] = {
+    "timm": TimmNetwork,
+    "torchvision": TorchvisionNetwork,
+    "metriclab": TinyNetwork,
+}

@@ -1,0 +1,1 @@
+"""The stored formats: what a run folder and a saved model hold."""

@@ -1,0 +1,108 @@
+"""A run folder. docs/runs.md describes its files; `run.json` carries the format number for all of them."""
+
+import csv
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from filelock import FileLock, Timeout
+
+from metriclab.data.samples import Samples
+from metriclab.errors import InputError
+from metriclab.storage import replacing, require_format
+
+FORMAT = 1
+
+
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    require_format(content.get("format") if isinstance(content, dict) else None, newest, path)
+    return content
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "metrics.json").is_file()
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "last.ckpt"
+
+    @property
+    def curves_file(self) -> Path:
+        return self.path / "curves.csv"
+
+    def config(self) -> dict[str, Any]:
+        """The resolved config, as plain data. Nothing in it is instantiated."""
+        return yaml.safe_load((self.path / "config.yaml").read_bytes())
+
+    def record(self) -> dict[str, Any]:
+        """`run.json`: the run's id, versions, and the fingerprint and sizes of its split."""
+        return read_json(self.path / "run.json")
+
+    def metrics(self) -> dict[str, Any]:
+        return read_json(self.path / "metrics.json")
+
+    def curves(self) -> list[dict[str, float]]:
+        with self.curves_file.open(newline="", encoding="utf-8") as file:
+            return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+    def embeddings_file(self, part: str) -> Path:
+        """The kept model's embeddings of `val`, `test` or `gallery`, as `metriclab evaluate` reads them."""
+        return self.path / f"{part}.npz"
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the folder for writing. The system drops the lock when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}. Wait, or choose another run_dir."
+            ) from None
+        try:
+            for leftover in self.path.glob(".*.partial"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def start(self, config: dict[str, Any], record: dict[str, Any]) -> None:
+        # The record goes first: it is what marks the folder as ours to write.
+        self._write_json("run.json", record)
+        with replacing(self.path / "config.yaml") as path:
+            path.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        self._write_json("metrics.json", metrics)
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+        with replacing(self.path / name) as path:
+            path.write_text(json.dumps({"format": FORMAT} | content, indent=2) + "\n")
+
+
+def write_embeddings(path: Path, embeddings: np.ndarray, samples: Samples) -> None:
+    texts = {"labels": samples.labels, "paths": samples.paths, "groups": samples.groups}
+    arrays: dict[str, Any] = {
+        name: np.array(text.tolist(), str) for name, text in texts.items() if text is not None
+    }
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, embeddings=embeddings, **arrays)
