@@ -1,0 +1,26 @@
+defaults:
+  - _self_
+  - backbone: resnet18
+  - head: linear
+  - loss: weighted_triplet
+  - miner: auto
+  - optimizer: adamw
+  - trainer: default
+  - evaluator: faiss
+  - logger: none
+  - data: glyphs  # after the others, so that a data set can change their defaults
+  - experiment: null
+
+seed: 0
+run_dir: null  # null: a new folder under runs/
+batch_size: 64  # over all devices
+per_class: 4  # images of each class in a batch
+memory: 0  # embeddings of earlier batches to compare each batch with
+init_from: null  # a finished run whose weights to start from
+score_test: true
+
+data:
+  val_fraction: 0.2  # of the training classes; 0 trains on them all and keeps the last step
+  test_fraction: 0.2  # of all classes, where the data has no split of its own
+  split_seed: 0  # apart from `seed`, so that all seeds share one split
+  fold: 0  # which block of classes is held out for validation

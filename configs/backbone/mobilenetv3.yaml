@@ -1,0 +1,3 @@
+defaults: [_options, _self_]
+
+name: mobilenetv3_large_100.ra_in1k

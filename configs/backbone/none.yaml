@@ -1,0 +1,1 @@
+# No backbone: the data is vectors already.

@@ -1,0 +1,3 @@
+defaults: [_options, _self_]
+
+name: resnet18.tv_in1k

@@ -1,0 +1,3 @@
+defaults: [_options, _self_]
+
+name: resnet50.tv_in1k

@@ -1,0 +1,5 @@
+defaults: [_options, _self_]
+
+library: metriclab
+name: tiny
+pretrained: false

@@ -1,0 +1,10 @@
+# What all image data sets share.
+image_size: auto  # what the backbone expects, up to 224, but no more than the photos have
+resize: crop  # the centre, as the weights expect; or squash, for the whole picture
+skip_broken: false
+cache_features: true  # keep what the untrained backbone gives on disk
+augmentation:
+  _target_: metriclab.data.transforms.Augmentation
+  min_area: 0.5
+  max_aspect: 1.33
+  flip: true

@@ -1,0 +1,9 @@
+# @package _global_
+# A head trained on your own .npz of `embeddings` and `labels`.
+defaults:
+  - _self_
+  - override /backbone: none
+
+data:
+  _target_: metriclab.data.readers.vectors.read_vectors
+  root: ???

@@ -1,0 +1,3 @@
+defaults: [linear, _self_]
+
+pooling: avg

@@ -1,0 +1,5 @@
+# Pooling, a linear projection and L2 normalisation.
+_target_: metriclab.models.heads.LinearHead
+pooling: native  # the backbone's own; or avg, max, gem, second_order
+dim: auto  # the backbone's width, up to 512
+frozen: false

@@ -1,0 +1,7 @@
+# The projection starts as the LMNN map of the backbone's features.
+defaults: [linear, _self_]
+
+_target_: metriclab.models.heads.LMNNHead
+n_neighbors: 3
+mu: 0.5
+max_iter: 20

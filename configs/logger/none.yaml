@@ -1,0 +1,1 @@
+# No dashboard. The curves are always written to curves.csv.

@@ -1,0 +1,1 @@
+# The miner that the loss's own file names as default_miner.

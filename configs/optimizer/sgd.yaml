@@ -1,0 +1,4 @@
+defaults: [adamw, _self_]
+
+_target_: metriclab.training.optimizers.SGD
+momentum: 0.9

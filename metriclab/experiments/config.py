@@ -1,0 +1,121 @@
+"""From overrides to a resolved config of plain data, with every mistake named."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from metriclab.choices import BUILT_IN, config_groups
+from metriclab.errors import InputError, unknown
+from metriclab.experiments.overrides import key_of, literal_path, values_of
+from metriclab.runs.config import Config, flatten
+
+
+class PairingError(InputError):
+    """This loss and this miner have no meaning together. A sweep skips such a job."""
+
+
+def compose_config(
+    overrides: Sequence[str] = (), config_dir: Path | None = None, name: str = "train"
+) -> Config:
+    """The config that `metriclab train` would run for these overrides."""
+    groups = config_groups(config_dir)
+    for override in overrides:
+        if len(values_of(override)) > 1:
+            raise InputError(f"'{override}' lists several values. Add -m to run a job for each.")
+    paths = {key_of(item): path for item in overrides if (path := literal_path(item)) is not None}
+    overrides = [item for item in overrides if key_of(item) not in paths]
+
+    composed = compose_hydra(
+        [item for item in overrides if not item.lstrip("+~").startswith("miner.")], config_dir, name
+    )
+    miner, loss = composed.hydra.runtime.choices.get("miner"), _plain(composed.get("loss"))
+    usual = default_miner(loss)
+    if miner == "auto":
+        overrides = [item for item in overrides if key_of(item) != "miner"] + [f"miner={usual or 'none'}"]
+    if miner == "auto" or any(key_of(item).startswith("miner.") for item in overrides):
+        composed = compose_hydra(overrides, config_dir, name)
+
+    choices = {group: choice for group, choice in composed.hydra.runtime.choices.items() if group in groups}
+    task = OmegaConf.masked_copy(composed, [key for key in map(str, composed) if key != "hydra"])
+    for key, path in paths.items():
+        if key not in (known := flatten(_plain(task))):
+            raise unknown("setting", key, _near(key, known))
+        OmegaConf.update(task, key, path.replace("${", "\\${"))
+    if missing := sorted(key for key, value in flatten(_plain(task)).items() if value == "???"):
+        group = missing[0].partition(".")[0]
+        raise InputError(f"{group}={choices.get(group)} needs a value for {missing[0]}: add {missing[0]}=...")
+    with _as_input_errors():
+        config: Any = OmegaConf.to_container(task, resolve=True)
+    for key in (
+        config.keys() - _plain(OmegaConf.load(BUILT_IN / "train.yaml")).keys() - groups.keys() - {name}
+    ):
+        raise unknown("setting", key, config.keys() - {key})
+
+    if usual == "none" and config.get("miner") and "in_batch" not in config["miner"]:
+        raise PairingError(
+            f"loss={choices['loss']} scores classes, not pairs or triplets, so miner={choices['miner']} has "
+            "nothing to choose. Leave the miner out, or use miner=stochastic_class."
+        )
+    return config | {"choices": choices, "config_dir": config_dir and str(config_dir.resolve())}
+
+
+def default_miner(loss: Config | None) -> str | None:
+    """The miner that a loss's file names. A sum has that of its first term to take one."""
+    if not loss or "default_miner" in loss:
+        return loss and loss["default_miner"] or None
+    named = [default_miner(term) for term in loss.get("terms", {}).values()]
+    return next((name for name in named if name != "none"), "none" if named else None)
+
+
+def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) -> DictConfig:
+    """Hydra's own composition, with its `hydra` node."""
+    groups = config_groups(config_dir)
+    choices = [item for item in overrides if key_of(item).partition("@")[0] in groups]
+    for item in choices:
+        group, choice = key_of(item).partition("@")[0], item.partition("=")[2]
+        if choice not in (*groups[group], "", "null") and len(values_of(item)) == 1:
+            raise unknown(group, choice, groups[group])
+    search_path = [f"hydra.searchpath=['{_quotable(config_dir)}']"] if config_dir else []
+    with initialize_config_dir(str(BUILT_IN), version_base="1.3"), _as_input_errors():
+        try:
+            return compose(name, [*search_path, *overrides], return_hydra_config=True)
+        except HydraException:
+            known = flatten(_plain(compose(name, [*search_path, *choices])))
+            for item in overrides:
+                key = key_of(item)
+                if item not in choices and not item.startswith(("+", "hydra")) and key not in known:
+                    raise unknown("setting", key, _near(key, [*known, *groups])) from None
+            raise
+
+
+def _near(key: str, known: Any) -> list[str]:
+    """The settings to offer in place of `key`: those of its name elsewhere, or of its section, or all."""
+    section, _, last = key.rpartition(".")
+    same_name = [name for name in known if name.endswith(f".{last}") and not section]
+    same_section = [name for name in known if section and name.rpartition(".")[0] == section]
+    return [
+        name for name in same_name or same_section or known if "._" not in name and ".search." not in name
+    ]
+
+
+def _plain(node: Any) -> Any:
+    return OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+
+
+def _quotable(folder: Path) -> str:
+    return folder.resolve().as_posix().replace("'", "\\'")
+
+
+@contextmanager
+def _as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise InputError(" ".join(str(error).partition("Config search path")[0].split())) from error

@@ -1,0 +1,68 @@
+"""From the `data` settings to checked, split samples."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from metriclab.data.samples import Samples
+from metriclab.data.splits import Splits, split_samples
+from metriclab.data.transforms import Augmentation
+from metriclab.models.backbone import Backbone
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The settings that all data sets share. The other `data` settings go to the reader."""
+
+    val_fraction: float = 0.2
+    test_fraction: float = 0.2
+    split_seed: int = 0
+    fold: int = 0
+    image_size: int | Literal["auto"] = "auto"
+    resize: Literal["crop", "squash"] = "crop"
+    augmentation: Augmentation | None = None
+    cache_features: bool = True
+    skip_broken: bool = False
+
+    def size_for(self, samples: Samples, backbone: Backbone) -> int:
+        """The size that the weights expect, up to 224, but no more than the photos have pixels for."""
+        if self.image_size != "auto":
+            return self.image_size
+        sides = []
+        for path in samples.paths[:: max(1, len(samples) // 64)]:
+            with (
+                suppress(Exception),
+                Image.open(samples.root / path) as image,
+            ):  # the check names broken files
+                sides.append(min(image.size))
+        unit = 28 if "patch14" in backbone.name else 32
+        enough = unit * math.ceil(np.median(sides or [224]) / unit)
+        return min(backbone.expects.size, 224, max(enough, 2 * unit))
+
+    def split(self, samples: Samples) -> Splits:
+        return split_samples(samples, self.val_fraction, self.test_fraction, self.split_seed, self.fold)
+
+
+def parts_of(splits: Splits) -> dict[str, Samples]:
+    parts = {"train": splits.train, "val": splits.val, "test": splits.test, "gallery": splits.gallery}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def sizes_of(splits: Splits) -> dict[str, dict[str, int]]:
+    return {
+        name: {"images": len(part), "classes": len(set(part.labels.tolist()))}
+        for name, part in parts_of(splits).items()
+    }
+
+
+def describe(splits: Splits) -> list[str]:
+    unit = "images" if splits.train.vectors is None else "vectors"
+    sizes = sizes_of(splits).items()
+    return [
+        *splits.notes,
+        *(f"  {name:<8}{n['images']:>8,} {unit} in {n['classes']:,} classes" for name, n in sizes),
+    ]

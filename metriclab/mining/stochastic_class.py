@@ -1,0 +1,117 @@
+"""Stochastic class-based hard example mining (Suh, Han, Kim and Lee, CVPR 2019)."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from metriclab.errors import InputError
+
+Embed = Callable[[np.ndarray], Tensor]  # training rows to their unit embeddings, under the current model
+
+
+def closest_first(anchors: Tensor, candidates: Tensor) -> np.ndarray:
+    """Candidates in order of their largest similarity to any anchor. Ties go to the lower row."""
+    return (candidates @ anchors.T).amax(1).argsort(descending=True, stable=True).cpu().numpy()
+
+
+class StochasticClassSampler:
+    """Chooses each batch from the whole training set, around one anchor class.
+
+    With η = `per_class` and K = batch size / η:
+    1. Draw an anchor class, η of its images, and α from `alphas`.
+    2. Class pool: the α(K − 1) other classes whose signatures are closest to an anchor.
+    3. Instance pool: among those classes' images, the ones closest to an anchor, `beta` times as many as
+       the batch has room for. `beta=None` skips this stage.
+    4. The batch is the anchors plus uniform draws from the instance pool.
+
+    With `features="fresh"`, as in the paper, the images compared are embedded anew. With `"bank"`, each
+    image's latest embedding stands in: every trained batch updates the bank for free, and every
+    `refresh_every` steps one batch of the stalest images is embedded again.
+
+    Batch t is chosen from the model after step t − `lag`, so that workers can decode it meanwhile.
+    """
+
+    def __init__(
+        self,
+        labels: np.ndarray,
+        batch_size: int,
+        seed: int,
+        signatures: Tensor,
+        features: Literal["bank", "fresh"] = "bank",
+        per_class: int | Literal["auto"] = "auto",
+        alphas: Sequence[int] = (3, 4, 5),
+        beta: float | None = 5.0,
+        refresh_every: int = 5,
+        lag: int = 2,
+    ) -> None:
+        sizes = np.bincount(labels)
+        if per_class == "auto":  # the usual 10, unless the classes or the batch are too small for it
+            per_class = max(2, min(10, int(np.median(sizes)), batch_size // 4))
+        if not 1 <= per_class <= batch_size // 2:
+            raise InputError(f"miner.per_class must be from 1 to half of batch_size, not {per_class}.")
+        if min([*alphas, 1 if beta is None else beta, refresh_every, lag]) < 1 or not alphas:
+            raise InputError("miner.alphas, miner.beta, miner.refresh_every and miner.lag must be 1 or more.")
+        self.labels, self.sizes, self.signatures = labels, sizes, signatures
+        self.members = np.split(np.argsort(labels, kind="stable"), sizes.cumsum()[:-1])
+        self.anchor_classes = np.flatnonzero(sizes >= min(2, sizes.max()))  # an anchor needs a positive
+        self.batch_size, self.seed, self.features, self.per_class = batch_size, seed, features, per_class
+        self.alphas, self.beta, self.refresh_every, self.lag = tuple(alphas), beta, refresh_every, lag
+        self.bank = torch.empty(0)
+        self.last_chosen = np.full(len(labels), -1)
+
+    @torch.no_grad()
+    def start(self, embed: Embed) -> None:
+        """Fill the bank, and start each signature at its class's mean: random ones would mine at random."""
+        embeddings = embed(np.arange(len(self.labels)))
+        sums = torch.zeros(self.signatures.shape).index_add_(
+            0, torch.from_numpy(self.labels), embeddings.cpu()
+        )
+        self.signatures.copy_(normalize(sums) * self.signatures.norm(dim=1, keepdim=True).cpu())
+        if self.features == "bank":
+            self.bank = embeddings
+
+    @torch.no_grad()
+    def choose(self, step: int, embed: Embed) -> np.ndarray:
+        look = embed if self.features == "fresh" else lambda rows: self.bank[torch.from_numpy(rows)]
+        random = np.random.default_rng([self.seed, step])
+        anchor_class = random.choice(self.anchor_classes)
+        anchors = random.permutation(self.members[anchor_class])[: self.per_class]
+        seen, room = look(anchors), self.batch_size - len(anchors)
+
+        classes = self.class_pool(seen, anchor_class, random.choice(self.alphas), room)
+        pool = self.instance_pool(seen, classes, room, look)
+        batch = np.concatenate([anchors, np.resize(random.permutation(pool), room)])
+
+        self.last_chosen[batch] = step
+        if self.features == "fresh" or (step + 1) % self.refresh_every:
+            return batch[None]
+        stalest = np.resize(np.argsort(self.last_chosen, kind="stable"), self.batch_size)
+        self.last_chosen[stalest] = step
+        return np.stack([batch, stalest])
+
+    def class_pool(self, anchors: Tensor, anchor_class: int, alpha: int, room: int) -> np.ndarray:
+        order = closest_first(anchors, normalize(self.signatures.float()))
+        order = order[order != anchor_class]
+        to_fill_the_batch = int(np.searchsorted(self.sizes[order].cumsum(), room)) + 1
+        return order[: max(alpha * (self.batch_size // self.per_class - 1), to_fill_the_batch)]
+
+    def instance_pool(self, anchors: Tensor, classes: np.ndarray, room: int, look: Embed) -> np.ndarray:
+        rows = np.sort(np.concatenate([self.members[label] for label in classes]))
+        if self.beta is None:
+            return rows
+        return rows[closest_first(anchors, look(rows))[: int(self.beta * room)]]
+
+    def observe(self, rows: np.ndarray, embeddings: Tensor) -> None:
+        if self.features == "bank":
+            rows, first = np.unique(rows, return_index=True)  # writing one row twice is a race
+            self.bank[torch.from_numpy(rows)] = embeddings.detach()[torch.from_numpy(first)]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"bank": self.bank, "last_chosen": torch.from_numpy(self.last_chosen)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.bank, self.last_chosen = state["bank"].to(self.signatures.device), state["last_chosen"].numpy()

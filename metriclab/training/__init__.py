@@ -1,0 +1,1 @@
+"""The Lightning module, and what watches over it while it trains."""

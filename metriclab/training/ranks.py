@@ -1,0 +1,83 @@
+"""What the processes of a run on many devices do together. With one process, each is a plain call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+from metriclab.console import progress_bar
+from metriclab.errors import InputError, RunError
+from metriclab.models.inputs import Inputs, embed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """This process's place among the run's processes."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def share(self, length: int) -> np.ndarray:
+        """The positions, out of `length`, that this rank works on. Shares are in rank order, unpadded."""
+        return np.array_split(np.arange(length), self.count)[self.index]
+
+    def everyone(self, value: T) -> list[T]:
+        """Each rank's `value`."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def first_does(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank alone. All ranks get its result, or its expected error."""
+        outcome: list[Any] = [None]
+        if self.is_first:
+            try:
+                outcome = [action()]
+            except (InputError, RunError) as error:
+                outcome = [error]
+        if self.count > 1:
+            distributed.broadcast_object_list(outcome)
+        if isinstance(outcome[0], InputError | RunError):
+            raise outcome[0]
+        return outcome[0]
+
+    def gather(self, embeddings: Tensor) -> Tensor:
+        """The global batch, with gradients for this rank's rows.
+
+        Every rank then computes the whole loss. DDP averages gradients over the ranks, which is right for
+        the loss's own weights, and which the factor below undoes for the network's.
+        """
+        if self.count == 1:
+            return embeddings
+        parts = [torch.empty_like(embeddings) for _ in range(self.count)]
+        distributed.all_gather(parts, embeddings.detach().contiguous())
+        if embeddings.requires_grad:
+            embeddings.register_hook(lambda gradient: gradient * self.count)
+        parts[self.index] = embeddings
+        return torch.cat(parts)
+
+    def embed(self, network: nn.Module, inputs: Inputs, rows: np.ndarray, title: str | None = None) -> Tensor:
+        """The network's output for all `rows`, on every rank, each having computed its share."""
+        if self.count > 1:  # unsynchronised BatchNorm statistics differ by rank, and the first's are kept
+            for buffer in network.buffers():
+                distributed.broadcast(buffer, 0)
+        rows, mine = rows[self.share(len(rows))], None
+        if len(rows):
+            with progress_bar(title) as progress:
+                mine = embed(network, inputs, rows, self.device, self.dtype, progress)
+        if self.count == 1 and mine is not None:
+            return mine
+        parts = self.everyone(mine if mine is None else mine.cpu())
+        return torch.cat([part for part in parts if part is not None]).to(self.device)

@@ -1,0 +1,173 @@
+"""What happens between steps: health checks, logging, validation, checkpoints and stop signals."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from metriclab.console import progress_bar, say
+from metriclab.runs.folder import RunFolder
+from metriclab.training.checkpoint import load_checkpoint, save_checkpoint
+from metriclab.training.curves import Curves
+from metriclab.training.health import Health
+from metriclab.training.loader import BatchStream
+from metriclab.training.module import MetricModule, weights_of
+from metriclab.training.settings import TrainerSettings
+from metriclab.training.signals import HeldSignals
+
+Scores = dict[str, float]
+Listener = Callable[[dict[str, float]], None]  # gets each row of the curves
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best model so far on validation MAP@R. With no weights, that is the baseline."""
+
+    step: int
+    scores: Scores | None
+    weights: dict[str, Tensor] | None
+
+
+class Supervisor(Callback):
+    def __init__(
+        self,
+        module: MetricModule,
+        stream: BatchStream,
+        folder: RunFolder,
+        settings: TrainerSettings,
+        validate: Callable[[int], Scores] | None,
+    ) -> None:
+        self.module, self.stream, self.folder, self.settings = module, stream, folder, settings
+        self.validate, self.rank = validate, module.rank
+        self.listeners: Sequence[Listener] = ()
+        self.val_every = (
+            max(1, -(-module.max_steps // 5)) if settings.val_every == "auto" else settings.val_every
+        )
+        self.health = Health(needs_pairs=module.miner is not None)
+        self.signals = HeldSignals()
+        self.resumed = self.rank.first_does(lambda: load_checkpoint(folder.checkpoint))
+        if self.resumed:
+            module.step = self.resumed["step"]
+            module.load_state_dict(self.resumed["state_dict"])
+            stream.load_state_dict(self.resumed["batches"])
+            self.best = Best(**self.resumed["best"])
+            say(f"Resuming after step {module.step}.")
+        self.curves = (
+            Curves(folder.curves_file, (self.resumed or {}).get("curves", ())) if self.rank.is_first else None
+        )
+
+    def begin(self, baseline: Scores | None, fitted: bool) -> None:
+        """Set the score to beat: the baseline's or, if better, that of a start that is already fitted."""
+        self.best, scores = Best(0, baseline, None), baseline
+        if fitted and self.validate:
+            scores = self._validate()
+        self._log({"step": 0} | _prefixed("val", scores or {}))
+
+    def fit(self, trainer: Trainer) -> Best:
+        module = self.module
+        self.stream.steps = range(module.step, module.max_steps)
+        if self.stream.steps:
+            if not self.resumed:
+                self._start_sampler()
+            trainer.callbacks = [self]  # type: ignore[attr-defined]
+            module.train()
+            try:
+                with progress_bar("Training", module.step) as self.progress:
+                    trainer.fit(module, self.stream)
+            finally:
+                self.signals.release()
+                self.stream.close()
+            module.to(self.rank.device)  # Lightning moves it to the CPU when it is done
+        return self.best if self.validate else Best(module.step, None, weights_of(module.network))
+
+    def _start_sampler(self) -> None:
+        began = time.monotonic()
+        self.stream.sampler.start(self.stream.embed)
+        if (seconds := time.monotonic() - began) > 1:
+            say(f"The miner embedded the training images in {seconds:.0f} s.")
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.signals.hold()
+        self.began = self.saved = time.monotonic()
+        if self.resumed:
+            trainer.optimizers[0].load_state_dict(self.resumed["optimizer"])
+            trainer.precision_plugin.load_state_dict(self.resumed["precision"])
+            self.resumed = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        module = self.module
+        module.step = step = module.step + 1
+        self.health.note(module.last[1].total)
+        self.progress(step, module.max_steps)
+
+        milestone = step % self.val_every == 0 or step == module.max_steps
+        if milestone or step % self.settings.log_every == 0:
+            row = {"step": step} | self._measure(trainer)
+            if milestone:
+                self.health.require_finite(step, module)
+                row |= _prefixed("val", self._validate() if self.validate else {})
+                self._announce(row)
+            self._log(row)
+
+        overdue = time.monotonic() - self.saved >= 60 * self.settings.checkpoint_minutes
+        stop, overdue = map(max, zip(*self.rank.everyone((self.signals.received, overdue)), strict=True))
+        if stop or overdue or milestone:
+            self._save(trainer)
+        if stop:
+            how = f"Run the same command with run_dir={self.folder.path} to go on."
+            self.signals.deliver(stop, before_exit=lambda: say(f"Stopped and saved after step {step}. {how}"))
+
+    def _measure(self, trainer: Trainer) -> dict[str, float]:
+        batch, score = self.module.last
+        tensors = {"loss": score.total.detach()} | score.parts | batch.diagnostics()
+        values = dict(
+            zip(tensors, torch.stack([value.float() for value in tensors.values()]).tolist(), strict=True)
+        )
+        self.health.look(self.module.step, batch.embeddings, values["usable_anchors"])
+        return _prefixed("train", values | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
+
+    def _validate(self) -> Scores:
+        assert self.validate and self.best.scores
+        scores = self.validate(self.module.step)
+        if scores["map@r"] > self.best.scores["map@r"]:
+            self.best = Best(self.module.step, scores, weights_of(self.module.network))
+        return scores
+
+    def _announce(self, row: dict[str, float]) -> None:
+        step, steps = self.module.step, self.stream.steps
+        left = timedelta(
+            seconds=round((time.monotonic() - self.began) / (step - steps.start) * (steps.stop - step))
+        )
+        score = f"  validation MAP@R {100 * row['val/map@r']:.1f}" if "val/map@r" in row else ""
+        say(
+            f"step {step:>{len(str(steps.stop))}}/{steps.stop}  loss {row['train/loss']:.4f}{score}  {left} left"
+        )
+
+    def _log(self, row: dict[str, float]) -> None:
+        if self.curves:
+            self.curves.add(row)
+            for listener in self.listeners:
+                listener(row)
+
+    def _save(self, trainer: Trainer) -> None:
+        self.health.require_finite(self.module.step, self.module)
+        state = {
+            "step": self.module.step,
+            "state_dict": self.module.state_dict(),
+            "optimizer": trainer.optimizers[0].state_dict(),
+            "precision": trainer.precision_plugin.state_dict(),
+            "batches": self.stream.state_dict(),
+            "best": vars(self.best),
+            "curves": self.curves and self.curves.rows,
+        }
+        self.rank.first_does(lambda: save_checkpoint(self.folder.checkpoint, state))
+        self.saved = time.monotonic()
+
+
+def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items() if name not in ("queries", "skipped")}
