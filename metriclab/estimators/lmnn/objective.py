@@ -64,7 +64,7 @@ class Objective:
         size = max(PAIRS_PER_TASK, -(-len(candidates) // 16))
         parts = self.workers.map(push, blocks(max(len(candidates), 1), size))
         hinges, counts, pushed = zip(*parts, strict=True)
-        weight = 1 - self.mu + self.mu * sum(counts)[self.has_target]
+        weight = 1 - self.mu + self.mu * np.sum(counts, axis=0)[self.has_target]
         return Evaluation(
             cost=float((1 - self.mu) * pull.sum() + self.mu * sum(hinges)),
             points=points,

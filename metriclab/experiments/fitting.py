@@ -1,0 +1,182 @@
+"""Fit LMNN or an alternating forest to a table, and score it on held-out rows beside its plain baseline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+
+from metriclab.errors import InputError, unknown
+from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
+from metriclab.experiments.fitting_inputs import Columns, Rows, is_npz, open_reader
+from metriclab.spreadsheets import write_csv
+from metriclab.storage import replacing
+
+ESTIMATORS = {"lmnn": LMNN, "adf": AlternatingDecisionForest, "arf": AlternatingRegressionForest}
+LEAST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class FitJob:
+    """`test` replaces the `holdout` share. Results for the table `apply` are written to `output`."""
+
+    method: str
+    table: Path
+    columns: Columns
+    settings: Mapping[str, object] = field(default_factory=dict)
+    standardize: bool = False
+    holdout: float = 0.25
+    seed: int = 0
+    test: Path | None = None
+    apply: Path | None = None
+    output: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in ESTIMATORS:
+            raise unknown("method", self.method, ESTIMATORS)
+        known = ESTIMATORS[self.method]().get_params()
+        for name in self.settings:
+            if name == "random_state":
+                raise InputError("random_state follows --seed. Set that instead.")
+            if name not in known:
+                raise unknown(f"{self.method} setting", name, known.keys() - {"random_state"})
+        if len(self.columns.targets) > 1 and not self.regression:
+            raise InputError(f"{self.method} predicts one column. Give --target once.")
+        if not 0 < self.holdout < 1:
+            raise InputError(f"--holdout must lie between 0 and 1, not {self.holdout}.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        self._check_paths()
+
+    def _check_paths(self) -> None:
+        if (self.apply is None) != (self.output is None):
+            raise InputError("--apply and -o go together: the table to read, and the file to write.")
+        others = [path for path in (self.test, self.apply) if path]
+        for path in others:
+            if is_npz(path) != is_npz(self.table):
+                raise InputError(f"{path} and {self.table} must both be CSV or both be .npz. Convert one.")
+        if self.output and self.output.is_dir():
+            raise InputError(f"{self.output} is a folder. Give -o a file name.")
+        if self.output and self.output.resolve() in {path.resolve() for path in (self.table, *others)}:
+            raise InputError(f"Writing {self.output} would overwrite an input. Give -o another name.")
+
+    @property
+    def regression(self) -> bool:
+        return self.method == "arf"
+
+
+@dataclass(frozen=True)
+class FitResult:
+    metric: str
+    error: float
+    baseline_error: float
+    baseline: str
+    trained: int
+    tested: int
+    notes: Sequence[str]
+
+
+def fit_table(job: FitJob) -> FitResult:
+    reader = open_reader(job.table, job.columns, job.regression)
+    _check_rows(job, reader.rows)
+    train, test = (reader.rows, reader.read(job.test)) if job.test else _split(job, reader.rows)
+    fresh = reader.read_features(job.apply) if job.apply else None
+
+    model, baseline, baseline_name = _build(job)
+    error, baseline_error = (_error(job, _fit(each, train), test) for each in (model, baseline))
+    if job.output and fresh is not None:
+        _write(job, job.output, model if job.test else _fit(model, reader.rows), fresh)
+    return FitResult(
+        metric="rmse" if job.regression else "error_rate",
+        error=error,
+        baseline_error=baseline_error,
+        baseline=baseline_name,
+        trained=len(train.targets),
+        tested=len(test.targets),
+        notes=reader.notes,
+    )
+
+
+def _check_rows(job: FitJob, rows: Rows) -> None:
+    count, name = len(rows.targets), job.columns.targets[0]
+    if count < LEAST_ROWS:
+        raise InputError(f"{job.table} has {count} rows, and fitting needs at least {LEAST_ROWS}.")
+    if job.regression:
+        return
+    sizes = np.unique(rows.targets, return_counts=True)[1]
+    if len(sizes) < 2:
+        raise InputError(f"'{name}' in {job.table} has one value in every row. Choose another --target.")
+    if 2 * (sizes == 1).sum() > count:
+        raise InputError(
+            f"'{name}' in {job.table} has {len(sizes):,} values in {count:,} rows, too many to be classes. "
+            "To predict a quantity, use `metriclab fit arf`."
+        )
+
+
+def _split(job: FitJob, rows: Rows) -> tuple[Rows, Rows]:
+    """Hold out evenly spaced rows of a shuffle grouped by class. Every class keeps a row for training."""
+    order = np.random.default_rng(job.seed).permutation(len(rows.targets))
+    if not job.regression:
+        _, firsts, classes = np.unique(rows.targets[order], return_index=True, return_inverse=True)
+        order = np.delete(order, firsts)[np.argsort(np.delete(firsts[classes], firsts), kind="stable")]
+    count = min(max(round(job.holdout * len(rows.targets)), 1), len(order) - 2)
+    held = np.zeros(len(rows.targets), bool)
+    held[order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]] = True
+    return Rows(rows.features[~held], rows.targets[~held]), Rows(rows.features[held], rows.targets[held])
+
+
+def _build(job: FitJob) -> tuple[Pipeline, Pipeline, str]:
+    """The model, its baseline, and the baseline's name."""
+    estimator = ESTIMATORS[job.method](random_state=job.seed).set_params(**job.settings)
+    if job.method == "lmnn":
+        vote = KNeighborsClassifier(estimator.n_neighbors)
+        model = [("lmnn", estimator), ("predict", vote)]
+        baseline, name = clone(vote), f"Euclidean {estimator.n_neighbors}-NN"
+    else:
+        model = [("predict", estimator)]
+        baseline, name = clone(estimator).set_params(alternating=False), "same forest, not alternating"
+    scale = [("scale", StandardScaler())] if job.standardize else []
+    return Pipeline([*scale, *model]), clone(Pipeline([*scale, ("predict", baseline)])), name
+
+
+def _fit(model: Pipeline, rows: Rows) -> Pipeline:
+    voters = getattr(model[-1], "n_neighbors", 0)
+    if isinstance(voters, int) and voters > len(rows.targets):
+        raise InputError(
+            f"n_neighbors is {voters}, and there are {len(rows.targets)} training rows. Lower it."
+        )
+    return model.fit(rows.features, rows.targets[:, 0] if rows.targets.shape[1:] == (1,) else rows.targets)
+
+
+def _error(job: FitJob, model: Pipeline, test: Rows) -> float:
+    predicted = model.predict(test.features)
+    if job.regression:
+        if predicted.size != test.targets.size:
+            raise InputError(f"The targets in {job.test} and {job.table} differ in width. Save them alike.")
+        return float(np.sqrt(np.mean((predicted.reshape(test.targets.shape) - test.targets) ** 2)))
+    return float(np.mean(predicted != test.targets))
+
+
+def _write(job: FitJob, path: Path, model: Pipeline, features: np.ndarray) -> None:
+    predictions = model.predict(features)
+    embeddings = model[:-1].transform(features) if job.method == "lmnn" else np.empty((len(features), 0))
+    if is_npz(path):
+        arrays: dict[str, Any] = {"predictions": predictions}
+        if embeddings.size:
+            arrays["embeddings"] = embeddings
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, **arrays)
+        return
+    predictions = predictions.reshape(len(features), -1)
+    names = list(job.columns.targets)
+    if len(names) != predictions.shape[1]:
+        names = [f"target{number}" for number in range(predictions.shape[1])]
+    header = [*(f"lmnn{number}" for number in range(embeddings.shape[1])), *(f"predicted {n}" for n in names)]
+    rows = zip(embeddings.tolist(), predictions.tolist(), strict=True)
+    write_csv(path, header, ([*left, *right] for left, right in rows))
