@@ -8,10 +8,10 @@ import numpy as np
 
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.samples import SPLITS, Samples, encode
+from metriclab.data.tables import keyword
 from metriclab.errors import InputError
 
-SHOWN = 10  # copies of one image
-SHOWN_BROKEN = 100  # outside the full report, which lists every broken file
+SHOWN = 200  # entries of one list; the full report names every broken file
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,14 @@ class Check:
         return [rows for rows in self.duplicates if splits is not None and len(set(splits[rows])) > 1]
 
     @cached_property
+    def similar_labels(self) -> list[list[str]]:
+        """The sets of labels that differ only in case, spacing or a final period, and may be one class."""
+        spellings = defaultdict(list)
+        for name in self.class_sizes:
+            spellings[keyword(name)].append(name)
+        return [names for names in spellings.values() if len(names) > 1]
+
+    @cached_property
     def counts(self) -> dict[str, tuple[int, int]]:
         """The (images, classes) in each part of the source's own split."""
         if self.samples.splits is None:
@@ -72,7 +80,7 @@ class Check:
                 f"{_count(len(self.broken), 'image')} in {self.samples.root} cannot be used. "
                 "Repair or remove them, or set data.skip_broken=true."
             )
-        raise InputError("\n".join([heading, *self._broken_lines(SHOWN_BROKEN)]))
+        raise InputError("\n".join([heading, *self._broken_lines(SHOWN)]))
 
     def warnings(self) -> list[str]:
         """What is worth saying before training starts."""
@@ -80,12 +88,13 @@ class Check:
         findings = {
             "{} under several labels": (len(self.duplicates_across_labels), "image"),
             "{} in several splits": (len(self.duplicates_across_splits), "image"),
+            "{} spelled in several ways": (len(self.similar_labels), "label"),
             f"{{}} with one {self._unit}": (len(self._lone_classes), "class"),
         }
         if found := [text.format(_count(*amount)) for text, amount in findings.items() if amount[0]]:
             lines.append(f"Found {', '.join(found)}. `metriclab check` lists them.")
         if self.broken and self.skipped:
-            lines += [f"Skipped {_count(len(self.broken), 'image')}:", *self._broken_lines(SHOWN_BROKEN)]
+            lines += [f"Skipped {_count(len(self.broken), 'image')}:", *self._broken_lines(SHOWN)]
         return lines
 
     def lines(self) -> list[str]:
@@ -100,6 +109,8 @@ class Check:
             lines.append(f"Class sizes: {min(sizes):,} to {max(sizes):,}, median {np.median(sizes):,g}.")
         lone = f"Classes with one {self._unit}, which serve only as negatives"
         lines += _finding(lone, self._lone_classes)
+        spellings = [", ".join(map(repr, names)) for names in self.similar_labels]
+        lines += _finding("Labels spelled almost alike, which count as different classes", spellings)
         if samples.vectors is not None:
             return lines
         across_labels, across_splits = self.duplicates_across_labels, self.duplicates_across_splits
@@ -141,13 +152,11 @@ class Check:
 
     def _describe(self, rows: list[int]) -> str:
         columns = [column for column in (self.samples.labels, self.samples.splits) if column is not None]
-        copies = [f"{self.samples.paths[row]} ({', '.join(c[row] for c in columns)})" for row in rows[:SHOWN]]
-        return " = ".join(copies) + (f" and {len(rows) - SHOWN:,} more" if len(rows) > SHOWN else "")
+        copies = [f"{self.samples.paths[row]} ({', '.join(c[row] for c in columns)})" for row in rows[:5]]
+        return " = ".join(copies) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
 
     def _broken_lines(self, limit: int) -> list[str]:
-        lines = [f"  {path}: {reason}" for path, reason in self.broken[:limit]]
-        rest = len(self.broken) - limit
-        return [*lines, f"  and {rest:,} more, which `metriclab check` lists"] if rest > 0 else lines
+        return _listing([f"{path}: {reason}" for path, reason in self.broken], limit)
 
 
 def check_samples(
@@ -175,4 +184,9 @@ def _count(number: int, noun: str) -> str:
 
 
 def _finding(heading: str, items: list[str]) -> list[str]:
-    return [f"{heading}: {len(items) or 'none'}", *(f"  {item}" for item in items)]
+    return [f"{heading}: {len(items) or 'none'}", *_listing(items, SHOWN)]
+
+
+def _listing(items: list[str], limit: int) -> list[str]:
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return [f"  {item}" for item in items[:limit] + rest]

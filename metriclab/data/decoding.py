@@ -1,17 +1,27 @@
 """The one decoder, for training and search alike: any photo in, upright RGB out."""
 
 import math
+import struct
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from metriclab.errors import InputError
 
 MAX_PIXELS = 80_000_000
 # Pillow knows many more, some of which hand the file to another program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Box = tuple[float, float, float, float]
 
@@ -26,15 +36,14 @@ class BrokenImage(InputError):
 
 def open_image(path: str | Path) -> Image.Image:
     """Decode a file to upright RGB. One of over `MAX_PIXELS` is refused from its header alone."""
-    too_large = f"over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
     try:
         with Path(path).open("rb") as file:
-            image = _decode(file)
-        if image is not None:
-            return image
-        reason = too_large
+            image = Image.open(file, formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return to_rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        reason = too_large
+        reason = f"over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
     except FileNotFoundError:
         reason = "missing"
     except UnidentifiedImageError:
@@ -44,22 +53,27 @@ def open_image(path: str | Path) -> Image.Image:
     raise BrokenImage(f"{path}: {reason}")
 
 
-def _decode(file: BinaryIO) -> Image.Image | None:
-    image = Image.open(file, formats=FORMATS)
-    return to_rgb(image) if image.width * image.height <= MAX_PIXELS else None
-
-
 def to_rgb(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB, with transparency on white. `image` is left as it was, and may be returned."""
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the EXIF block, and fails on some cameras' flawed ones."""
+    try:
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    except (KeyError, SyntaxError, ValueError, struct.error):
+        return image
+    turned = image.transpose(turn)
+    turned.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    return turned
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import shutil
 import tarfile
 import tempfile
 import urllib.request
@@ -44,7 +45,8 @@ def _fetch(url: str, target: Path) -> str:
         target.open("wb") as file,
         Progress(console=Console(stderr=True), transient=True) as progress,
     ):
-        task = progress.add_task(f"Downloading {url.rpartition('/')[2]}", total=response.length)
+        total = int(response.headers.get("Content-Length", 0)) or None
+        task = progress.add_task(f"Downloading {url.rpartition('/')[2]}", total=total)
         while chunk := response.read(2**20):
             file.write(chunk)
             digest.update(chunk)
@@ -63,10 +65,14 @@ def unpack(archive: Path, folder: Path) -> None:
                     raise InputError(
                         f"The archive unpacks to over {MAX_UNPACKED >> 30} GB, so it is refused."
                     )
-                if not (member.isfile() or member.isdir()) or member.name.startswith("/"):
+                target = (folder / member.name).resolve()
+                if not (member.isfile() or member.isdir()) or not target.is_relative_to(folder.resolve()):
                     raise InputError(
                         f"The archive is refused: '{member.name}' is not a plain file inside it."
                     )
-                tar.extract(member, folder, filter="data")
+                if source := tar.extractfile(member):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with target.open("wb") as file:
+                        shutil.copyfileobj(source, file)
     except (tarfile.TarError, EOFError) as error:
         raise InputError(f"The archive is refused: {error}.") from None

@@ -70,7 +70,7 @@ class _Inspector:
         pending = []
         for path, boxes in self.boxes.items():
             known = memory.get(path)
-            if known and known.stamp == _stamp(f"{self.root}/{path}" if path[0] != "/" else path):
+            if known and known.stamp == _stamp(os.path.join(self.root, path)):  # noqa: PTH118 (for speed)
                 copies = (self.copy_path(known, box) for box in boxes)
                 if all(map(os.path.exists, filter(None, copies))):
                     self.files[path] = known
@@ -88,7 +88,7 @@ class _Inspector:
                     progress(done, len(pending))
         finally:  # an interrupted check goes on from where it stopped
             if learned:
-                # Each entry proves itself by its stamp, so losing a race with another process costs only time.
+                # Each entry proves itself by its stamp, so a lost race with another process costs only time.
                 with replacing(self.memory_path) as scratch:
                     scratch.write_text(json.dumps(self._recall() | learned))
 
@@ -157,7 +157,7 @@ def _stamp(path: str) -> str:
 
 
 def _settled(stamp: str, now: int) -> bool:
-    """Whether a write after `now` must give a new stamp. Within one tick of the file system's clock it may not."""
+    """Whether a write after `now` must give a new stamp. Within one tick of the disk's clock it may not."""
     changed = int(stamp.rpartition(" ")[2])
     coarse_clock = changed % 10**7 == 0
     return now - changed > (2 * 10**9 if coarse_clock else 2 * 10**7)

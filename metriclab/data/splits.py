@@ -28,7 +28,7 @@ class Splits:
             if part is None:
                 continue
             contents = (part.vectors, part.digests, part.paths)
-            for column in (part.labels, next(c for c in contents if c is not None), part.boxes):
+            for column in (part.labels, next(c for c in contents if c is not None), part.boxes, part.groups):
                 if column is not None and column.dtype.kind == "f":
                     digest.update(np.ascontiguousarray(column).data)
                 elif column is not None:
@@ -57,9 +57,7 @@ def split_samples(
     val = (given == "val") & (val_fraction > 0)
     train = ~(test | gallery | val)
     if fold and (val.any() or not val_fraction):
-        raise InputError(
-            f"fold={fold} needs validation taken from training: no val split, val_fraction above 0."
-        )
+        raise InputError(f"fold={fold} needs val_fraction above 0, and data with no val split of its own.")
     _require_parts(given, train, test, gallery)
 
     notes = []
@@ -73,16 +71,19 @@ def split_samples(
 
     classes = len(splitter.scorable_classes(train))
     by_class = classes >= MIN_CLASSES
-    why = f"only {classes} classes have two or more images, and a split by class needs {MIN_CLASSES}"
+    why = (
+        f"a split by class needs {MIN_CLASSES} classes of 2 or more {splitter.unit}, and there are {classes}"
+    )
     if test_fraction and not has_own:
         test = splitter.hold_out(train, test_fraction, 0, by_class)
         train &= ~test
         notes.append(splitter.describe("Test", test, by_class, why))
     if val_fraction and not val.any():
         # Where the user's own test is of known classes, validation should measure the same thing.
-        mostly_known = has_own and test.any() and splitter.known(test, train).mean() > 0.5
-        if mostly_known and splitter.hold_out(train, val_fraction, 0, by_class=False).any():
-            by_class, why = False, "the test classes are in training too"
+        if has_own and test.any() and splitter.known(test, train).mean() > 0.5:
+            trial = splitter.hold_out(train, val_fraction, 0, by_class=False)
+            if len(splitter.scorable_classes(trial)) > classes / 2:
+                by_class, why = False, "the test classes are in training too"
         val = splitter.hold_out(train, val_fraction, fold, by_class)
         train &= ~val
         notes.append(splitter.describe("Validation", val, by_class, why))
@@ -92,9 +93,7 @@ def split_samples(
     if val_fraction:
         splitter.require_scorable("val", val)
     if gallery.any() and not splitter.known(test, gallery).any():
-        raise InputError(
-            "No query's label is in the gallery, so the test cannot be scored. Check the labels."
-        )
+        raise InputError("No query's label is in the gallery, so there is nothing to find. Check the labels.")
     if test_fraction and not gallery.any() and (test.any() or not has_own):
         splitter.require_scorable("test", test)
 
@@ -102,11 +101,11 @@ def split_samples(
     if has_own and seen.any():
         notes.append(f"{seen.sum():,} of the {len(seen):,} test classes are seen in training.")
     if test_fraction and not test.any():
-        notes.append("It has no test part, so there is no test score.")
+        notes.append("That split has no test part, so there is no test score.")
     if train.all():
         notes.append("Training on everything: nothing is held out, so nothing is scored.")
-    held_out = (samples.take(rows) if rows.any() else None for rows in (val, test, gallery))
-    return Splits(samples.take(train), *held_out, bool(seen.any()), tuple(notes))  # type: ignore[call-arg, arg-type]
+    val_part, test_part, gallery_part = (samples.take(p) if p.any() else None for p in (val, test, gallery))
+    return Splits(samples.take(train), val_part, test_part, gallery_part, bool(seen.any()), tuple(notes))
 
 
 def _require_parts(given: np.ndarray, train: np.ndarray, test: np.ndarray, gallery: np.ndarray) -> None:
@@ -123,6 +122,7 @@ class _Splitter:
 
     def __init__(self, samples: Samples, seed: int) -> None:
         self.samples, self.seed = samples, seed
+        self.unit = "images" if samples.groups is None else "groups"
         names, self.classes = encode(samples.labels)
         self.groups = np.arange(len(samples)) if samples.groups is None else encode(samples.groups)[1]
         self.class_order = np.random.default_rng(seed).permutation(len(names))
@@ -183,7 +183,7 @@ class _Splitter:
         return f"{name}: split by image, so its classes are seen in training, because {why}."
 
     def require_scorable(self, name: str, part: np.ndarray) -> None:
-        unit = "images" if self.samples.groups is None else "groups"
+        unit = self.unit
         if not part.any():
             problem = f"there are under {MIN_CLASSES} classes, and none has 2 {unit} to spare and 2 to keep"
         elif not len(self.scorable_classes(part)):

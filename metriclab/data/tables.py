@@ -7,9 +7,13 @@ import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
+from statistics import median_high
 
 import numpy as np
 
@@ -63,26 +67,39 @@ class Table:
         return cells.astype(f"U{max(lengths.max(), 1)}")
 
     def numbers(self, column: str | int) -> np.ndarray:
-        """A column as float64, with NaN for blanks. It may use decimal commas and thousands marks."""
+        """A column as float64, with NaN for blanks. It may use decimal commas and thousands marks.
+
+        Where that leaves two readings, as for 1,234, the table's other numbers decide, or it is an error.
+        """
         cells = self.cells[:, self.index(column)]
-        try:
-            return np.where(cells == "", "nan", cells).astype(float)
-        except ValueError:
-            typed = [re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", c)).replace("−", "-") for c in cells]
+        if self.separator != ";" or self._decimal_marks == ".":
+            with suppress(ValueError):
+                return np.where(cells == "", "nan", cells).astype(float)
+        typed = [re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", c)).replace("−", "-") for c in cells]
         point = np.array([_number(cell) for cell in typed])
         comma = np.array([_number(cell.translate(_SWAP_MARKS)) for cell in typed])
         bad_point, bad_comma = (np.isnan(values) & (cells != "") for values in (point, comma))
+        if (neither := bad_point & bad_comma).any():
+            raise self.error(neither, column, "is not a number. Correct it, or delete the row.")
         if bad_point.any() and bad_comma.any():
-            if (neither := bad_point & bad_comma).any():
-                raise self.error(neither, column, "is not a number. Correct it, or delete the row.")
             raise self.error(
                 bad_point, column, "has a decimal comma, and other rows a point. Use one of them."
             )
         if bad_point.any() or bad_comma.any():
             return comma if bad_point.any() else point
-        if (differ := (point != comma) & (cells != "")).any():
-            raise self.error(differ, column, "may hold a decimal or a thousands mark. Write it as 1234.5.")
-        return point
+        if (differ := (point != comma) & (cells != "")).any() and len(self._decimal_marks) != 1:
+            raise self.error(differ, column, "may hold a decimal or a thousands mark. Write 1234 or 1.2340.")
+        return comma if self._decimal_marks == "," else point
+
+    @cached_property
+    def _decimal_marks(self) -> str:
+        """The marks that are a decimal mark, beyond doubt, in some cell."""
+        text = "\n".join(self.cells.flat)
+        pattern = r"^[+-]?(0{0}\d+|\d[\d{1} ]*{0}(\d\d?|\d{{4,}}))$"
+        marks = ((".", ","), (",", "."))
+        return "".join(
+            m for m, other in marks if re.search(pattern.format(f"[{m}]", other), text, re.MULTILINE)
+        )
 
     def error(self, wrong: np.ndarray, column: str | int, problem: str) -> InputError:
         """The error for the rows marked in the mask `wrong`, which names the first one's line and value."""
@@ -155,25 +172,41 @@ def read_table(path: str | Path, columns: Sequence[str] = ()) -> Table:
 
 
 def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line (from 0), separator and cells: the first, fullest row with the most of `columns`."""
+    """The header's line (from 0), its separator and its cells."""
     wanted = set(map(keyword, columns))
-    best: tuple[int, str, list[str]] = (0, ",", [])
-    best_score = (0, 0)
+    candidates = []
     for separator in SEPARATORS:
-        reader = csv.reader((line[:100_000] for line in lines), delimiter=separator, skipinitialspace=True)
-        start = 0
-        try:
-            for row in reader:
-                names = [name for name in map(keyword, row) if name]
-                # Under a header with a blank name, such as that of pandas' index, the data rows are fuller.
-                words = sum(bool(re.search(r"[^\d\s.,;|+e-]", name)) for name in names)
-                score = (len(wanted.intersection(names)), words + bool(names))
-                if score > best_score:
-                    best, best_score = (start, separator, row), score
-                start = reader.line_num
-        except csv.Error:
-            continue  # an unclosed quote, which is reported with its line if this separator is chosen
-    return best
+        rows = _first_rows(lines, separator)
+        # A blank first name counts as filled, since pandas writes its index so.
+        filled = {start: 1 + sum(map(bool, map(str.strip, row[1:]))) for start, row in rows.items()}
+        usual = median_high(filled.values()) if rows else 0
+        in_data = False
+        for start, row in rows.items():
+            # Below a full row, a row of numbers is data, even if one of its cells has a wanted name.
+            if not (in_data and any(np.isfinite(_number(cell.strip())) for cell in row)):
+                full = filled[start] >= usual
+                rank = (
+                    len(wanted.intersection(map(keyword, row))),
+                    full and usual > 1,
+                    full,
+                    -start,
+                    len(row),
+                )
+                candidates.append((rank, (start, separator, row)))
+                in_data |= full
+    return max(candidates, key=itemgetter(0))[1] if candidates else (0, ",", [])
+
+
+def _first_rows(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """The rows that are not blank, by the line on which they start."""
+    reader = csv.reader((line[:100_000] for line in lines), delimiter=separator, skipinitialspace=True)
+    rows, start = {}, 0
+    with suppress(csv.Error):  # an unclosed quote, which is reported with its line when the rows are read
+        for row in reader:
+            if "".join(row).strip():
+                rows[start] = row
+            start = reader.line_num
+    return rows
 
 
 def _number(cell: str) -> float:
@@ -193,7 +226,7 @@ def read_npz(
         raise InputError(f"There is no file {path}.")
     arrays = {}
     try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             for key in [*required, *(key for key in optional if key in archive.files)]:
                 if key not in archive.files:
                     held = ", ".join(archive.files) or "nothing"

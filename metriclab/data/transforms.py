@@ -24,7 +24,7 @@ def reduction(width: int, height: int, size: int) -> int:
 
 
 def reduce_large(image: Image.Image, size: int) -> Image.Image:
-    """The first step of every transform. Doing it twice changes nothing, so the check can cache its result."""
+    """The first step of every transform. Doing it again changes nothing, so the check can cache it."""
     factor = reduction(*image.size, size)
     return image.reduce(factor) if factor > 1 else image
 

@@ -12,6 +12,7 @@ from metriclab.data.tables import read_text
 from metriclab.errors import InputError
 
 CARS = Benchmark("Cars196", (("train", 8054, 98), ("test", 8131, 98)))
+PHOTO_FOLDERS = ("car_ims", "car_data", "cars_train")  # one for each layout
 TEST_LABELS = "cars_test_annos_withlabels.mat"
 CORNERS = ("bbox_x1", "bbox_y1", "bbox_x2", "bbox_y2")
 
@@ -24,19 +25,15 @@ class _Photo(NamedTuple):
 
 def read_cars(root: str | Path, crop: bool = False) -> Samples:
     """Classes 1–98 train and 99–196 test, whichever folder a photo lies in."""
-    root = find_root(root, CARS.name, "cars_train", "car_ims", "car_data")
+    root = find_root(root, CARS.name, *PHOTO_FOLDERS)
     if (
-        not any(root.glob("*.csv"))
-        and not any(root.glob("*.mat"))
-        and root.name in ("cars_train", "car_ims", "car_data")
+        root.name in PHOTO_FOLDERS
+        and (root / root.name).exists()
+        and not any([*root.glob("*.csv"), *root.glob("*.mat")])
     ):
-        root = root.parent  # inside a folder that is nested twice
-    if (root / "car_ims").is_dir() and (root / "cars_annos.mat").is_file():
-        names, photos = _single_folder(root)
-    elif (root / "car_data").is_dir():
-        names, photos = _class_folders(root)
-    else:
-        names, photos = _single_folder(root) if not (root / "cars_train").is_dir() else _devkit(root)
+        root = root.parent  # from inside a folder that is nested twice
+    layouts = zip(PHOTO_FOLDERS, (_single_folder, _class_folders, _devkit), strict=True)
+    names, photos = next(read for folder, read in layouts if (root / folder).exists())(root)
     classes = np.array([photo.class_id for photo in photos])
     return Samples(
         np.array([photo.path for photo in photos]),

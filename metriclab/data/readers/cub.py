@@ -7,6 +7,7 @@ import numpy as np
 from metriclab.data.download import download_archive
 from metriclab.data.readers.locating import find_root, folders_with, forward_slashes, look_up, read_index
 from metriclab.data.samples import Benchmark, Samples
+from metriclab.errors import InputError
 
 URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
 MD5 = "97eceeb196236b17998738112f37df78"
@@ -19,8 +20,10 @@ def read_cub(root: str | Path, download: bool = False, crop: bool = False) -> Sa
     root = Path(root).expanduser()
     if download and not (root.is_dir() and folders_with(root, LABELS)):
         download_archive(URL, MD5, root, "CUB_200_2011")
-    advice = ", or add data.download=true"
-    root = find_root(root, CUB.name, LABELS, advice=advice)
+    try:
+        root = find_root(root, CUB.name, LABELS)
+    except InputError as error:
+        raise InputError(f"{error} To fetch {CUB.name}, add data.download=true.") from None
 
     ids, paths = read_index(root / "images.txt", int, str)
     labelled_ids, classes = read_index(root / LABELS, int, int)

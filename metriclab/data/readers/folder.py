@@ -61,7 +61,7 @@ def scan_folder(root: str | Path, label_depth: int | None = None) -> Samples:
 def _walk(
     folder: Path, parts: tuple[str, ...], above: frozenset[Path]
 ) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each folder that holds images, with their names. Links are followed, except back to a folder `above`."""
+    """Each folder that holds images, with their names. Links are followed, unless to a folder `above`."""
     real = folder.resolve()
     if real in above:
         return
@@ -81,11 +81,11 @@ def _split_level(root: Path, folders: list[tuple[str, ...]]) -> int | None:
         # A folder named train with photos directly in it is a class, perhaps beside bus and car.
         parts = {folder[level] for folder in folders if len(folder) > level + 1 and split_name(folder[level])}
         others = sorted(name for name in names if not split_name(name))
-        if parts and not others:
+        if (parts or len(names) > 1) and not others:
             return level
         if len(parts) > 1:
             raise InputError(
-                f"{root} is divided into {' and '.join(sorted(parts))}, and also has images in '{others[0]}'. "
+                f"{root} is divided into {' and '.join(sorted(parts))}, but has images in '{others[0]}'. "
                 "Move that folder into one of them, or away."
             )
         if len(names) > 1:

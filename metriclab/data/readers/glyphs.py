@@ -1,6 +1,7 @@
 """A data set that needs no download: characters drawn from the fonts that matplotlib ships."""
 
 import math
+import re
 import tempfile
 import unicodedata
 from pathlib import Path
@@ -13,9 +14,8 @@ from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.storage import cache_dir
 
-VERSION = 1  # of the drawing; raise it with any change to the pictures
+VERSION = 3  # of the drawing; raise it with any change to the pictures
 SIZE = 32
-# The first of each family is its upright, regular face.
 FAMILIES = (
     ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSans-Oblique", "DejaVuSans-BoldOblique"),
     ("DejaVuSerif", "DejaVuSerif-Bold", "DejaVuSerif-Italic", "DejaVuSerif-BoldItalic"),
@@ -23,7 +23,7 @@ FAMILIES = (
     ("STIXGeneral", "STIXGeneralBol", "STIXGeneralItalic", "STIXGeneralBolIta"),
 )
 MIN_FONTS = 12
-MAX_LIKENESS = 0.9  # the correlation above which two characters count as one shape
+MAX_LIKENESS = 0.88  # the correlation above which two characters count as one shape
 
 
 def read_glyphs(classes: int = 300, per_class: int = 14, seed: int = 0) -> Samples:
@@ -53,7 +53,7 @@ def _draw(folder: Path, classes: int, per_class: int, rng: np.random.Generator) 
 
 
 def _characters(count: int) -> dict[str, list[ImageFont.FreeTypeFont]]:
-    """The first `count` characters that most fonts have and that look like no earlier one, with their fonts."""
+    """The first `count` characters that most fonts have and that look like no earlier one, and the fonts."""
     from matplotlib import get_data_path
     from matplotlib.ft2font import FT2Font
 
@@ -62,7 +62,7 @@ def _characters(count: int) -> dict[str, list[ImageFont.FreeTypeFont]]:
         name: ImageFont.truetype(f, 40, layout_engine=ImageFont.Layout.BASIC) for name, f in files.items()
     }
     codes = {name: set(FT2Font(file).get_charmap()) for name, file in files.items()}
-    references = [family[0] for family in FAMILIES[:2]]
+    references = [name for family in FAMILIES[:2] for name in family[:3]]
     chosen: dict[str, list[ImageFont.FreeTypeFont]] = {}
     shapes = np.zeros((len(references), 0, 16 * 16), np.float32)
     for code in sorted(set.intersection(*(codes[name] for name in references))):
@@ -73,6 +73,8 @@ def _characters(count: int) -> dict[str, list[ImageFont.FreeTypeFont]]:
         category = unicodedata.category(character)
         if len(having) < MIN_FONTS or not plain or category not in ("Lu", "Ll", "Lo", "Nd", "Sc", "Sm", "So"):
             continue
+        if re.search("SMALL CAPITAL|CYRILLIC SMALL", unicodedata.name(character)):
+            continue  # capitals in a smaller size
         shape = np.stack([_shape(_render(character, fonts[name])) for name in references])
         if (shapes @ shape[:, :, None]).max(initial=0) < MAX_LIKENESS:
             chosen[character] = having
@@ -101,11 +103,11 @@ def _shape(ink: Image.Image) -> np.ndarray:
 
 def _distort(ink: Image.Image, rng: np.random.Generator) -> Image.Image:
     """Scale, turn, shear and move the ink, and print it in a random grey on another."""
-    angle, shear = rng.uniform(-0.25, 0.25), rng.uniform(-0.15, 0.15)
+    angle, shear = rng.uniform(-0.3, 0.3), rng.uniform(-0.15, 0.15)
     rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
     # Drawn at twice the size and then reduced, since an affine transform does not antialias.
-    matrix = rotation @ [[1, shear], [0, 1]] * ink.width / (2 * SIZE * rng.uniform(0.6, 0.85, size=2))
-    offset = ink.width / 2 - matrix @ (SIZE + rng.uniform(-5, 5, size=2))
+    matrix = rotation @ [[1, shear], [0, 1]] * ink.width / (2 * SIZE * rng.uniform(0.55, 0.8, size=2))
+    offset = ink.width / 2 - matrix @ (SIZE + rng.uniform(-8, 8, size=2))
     coefficients = np.column_stack([matrix, offset]).ravel().tolist()
     moved = ink.transform(
         (2 * SIZE, 2 * SIZE), Image.Transform.AFFINE, coefficients, Image.Resampling.BILINEAR

@@ -31,12 +31,12 @@ def folders_with(root: Path, *markers: str) -> list[Path]:
     return []
 
 
-def find_root(root: str | Path, name: str, *markers: str, advice: str = "") -> Path:
+def find_root(root: str | Path, name: str, *markers: str) -> Path:
     """The folder of the data set `name`, known by any of `markers`, at or next to `root`."""
     found = folders_with(existing_folder(root), *markers)
     if not found:
         raise InputError(
-            f"{root} does not hold {name}: it has no {' or '.join(markers)}. Set data.root to its folder{advice}."
+            f"{root} does not hold {name}: it has no {' or '.join(markers)}. Set data.root to its folder."
         )
     if len(found) > 1:
         raise InputError(f"{name} could be in {found[0]} or in {found[1]}. Set data.root to one of them.")
@@ -46,8 +46,8 @@ def find_root(root: str | Path, name: str, *markers: str, advice: str = "") -> P
 def read_index(path: Path, *types: type, header: str | None = None) -> list[np.ndarray]:
     """The columns of a benchmark's list, whose fields are separated by spaces.
 
-    `types` has int, float or str for each column. Spaces may stand inside the first column of str. If there is
-    a `header` line, known by its first word, the rows start below it.
+    `types` has int, float or str for each column. Spaces may stand inside the first column of str. If there
+    is a `header` line, known by its first word, the rows start below it.
     """
     lines = read_text(path).split("\n")
     start = next((i + 1 for i, line in enumerate(lines[:5]) if line.lower().split()[:1] == [header]), 0)

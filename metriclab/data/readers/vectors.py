@@ -24,8 +24,8 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
         vectors = np.ascontiguousarray(vectors, dtype=np.float64 if wide else np.float32)
     if len(bad := np.flatnonzero(~(np.isfinite(vectors.min(axis=1)) & np.isfinite(vectors.max(axis=1))))):
         raise InputError(
-            f"'embeddings' in {path} has NaN or infinity in row {bad[0]} ({len(bad):,} of {len(vectors):,} rows, "
-            "counting from 0). Remove those rows, or compute them again."
+            f"'embeddings' in {path} has NaN or infinity in row {bad[0]}, counting from 0 "
+            f"({len(bad):,} of {len(vectors):,} rows). Remove those rows, or compute them again."
         )
 
     text = {key: _text(values, f"'{key}' in {path}", len(vectors)) for key, values in arrays.items()}
@@ -56,6 +56,8 @@ def _text(values: np.ndarray, name: str, rows: int) -> np.ndarray:
         raise InputError(
             f"{name} has shape {values.shape}, and needs one entry for each of {rows:,} embeddings."
         )
+    if values.dtype.kind == "V":
+        raise InputError(f"{name} holds records, and must hold numbers or text.")
     values = values.reshape(rows)
     if values.dtype.kind == "S":
         return np.strings.decode(values, "utf-8", "backslashreplace")

@@ -1,0 +1,81 @@
+import pytest
+
+from metriclab.data.readers.folder import read_folder
+from metriclab.data.readers.images import read_images
+from metriclab.errors import InputError
+
+
+@pytest.fixture
+def tree(write, tmp_path):
+    def make(*names):
+        for name in names:
+            write(f"Vögel (2024), [neu]/{name}")
+        return tmp_path / "Vögel (2024), [neu]"
+
+    return make
+
+
+def test_clutter_is_passed_over(tree):
+    clutter = (
+        ".DS_Store",
+        "a/._x.jpg",
+        "__MACOSX/a/x.jpg",
+        "a/Thumbs.db",
+        "LICENSE",
+        "a/.ipynb_checkpoints/x.jpg",
+    )
+    samples = read_folder(tree("7/y.PNG", "007/x.JPG", "a/z.webp", *clutter))
+    assert samples.paths.tolist() == ["007/x.JPG", "7/y.PNG", "a/z.webp"]
+    assert (samples.labels.tolist(), samples.splits, samples.notes) == (["007", "7", "a"], None, ())
+
+
+def test_nested_folders(tree):
+    root = tree("shoes/red/1.jpg", "hats/red/1.jpg", "hats/2.jpg")
+    assert read_folder(root).labels.tolist() == ["hats", "hats/red", "shoes/red"]
+    assert read_folder(root, label_depth=1).labels.tolist() == ["hats", "hats", "shoes"]
+
+
+@pytest.mark.parametrize("wrapper", ["", "export/"])
+def test_folders_already_divided(tree, wrapper):
+    samples = read_folder(
+        tree(*(wrapper + name for name in ("Train/a/1.jpg", "valid/a/1.jpg", "test/b/c/1.jpg")))
+    )
+    assert set(zip(samples.splits, samples.labels, strict=True)) == {
+        ("train", "a"),
+        ("val", "a"),
+        ("test", "b/c"),
+    }
+
+
+def test_a_class_may_be_called_train(tree):
+    samples = read_folder(tree("bus/1.jpg", "train/1.jpg"))
+    assert (samples.labels.tolist(), samples.splits) == (["bus", "train"], None)
+
+
+def test_loose_images_are_noted_for_training_and_count_for_embedding(tree):
+    root = tree("cover.jpg", "a/1.jpg")
+    assert read_folder(root).paths.tolist() == ["a/1.jpg"]
+    assert "cover.jpg" in read_folder(root).notes[0]
+    assert read_images(root).labels.tolist() == ["", "a"]
+    assert read_images(root / "cover.jpg").paths.tolist() == ["cover.jpg"]
+
+
+def test_links_are_followed_but_not_in_circles(tree):
+    root = tree("a/1.jpg")
+    (root / "b").symlink_to(root / "a")
+    (root / "a/up").symlink_to(root)
+    assert read_folder(root).paths.tolist() == ["a/1.jpg", "b/1.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["notes.txt"], "no images"),
+        (["1.jpg"], "no class folders"),
+        (["train/1.jpg", "test/1.jpg"], "no class folders"),
+        (["train/a/1.jpg", "test/a/1.jpg", "extra/a/1.jpg"], "but has images in 'extra'"),
+    ],
+)
+def test_a_wrong_layout_is_named(tree, names, message):
+    with pytest.raises(InputError, match=message):
+        read_folder(tree(*names))
