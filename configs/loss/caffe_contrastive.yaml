@@ -1,6 +1,6 @@
-# Caffe's ContrastiveLoss: one mean over all chosen pairs, so it wants about as many of each kind.
+# Caffe's ContrastiveLoss: one mean over all chosen pairs, positive and negative alike.
 _target_: metriclab.losses.CaffeContrastiveLoss
-default_miner: random
+default_miner: all
 margin: 1.0
 legacy_version: false
 search:

@@ -84,11 +84,11 @@ class ClassLoss(Loss):
     def cosines(self, batch: Batch, scale: float = 1.0) -> Tensor:
         """B × C: the cosine of each embedding with each class's row, times `scale`."""
         unit, proxies = batch.unit, unit_length(self.weight.to(batch.unit.dtype))
-        return torch.addmm(unit.new_empty(()), unit, proxies.T, beta=0, alpha=scale)
+        return torch.addmm(unit.new_zeros(()), unit, proxies.T, beta=0, alpha=scale)
 
 
 def require_classes(labels: Tensor, count: int) -> None:
-    """Refuse labels outside 0..count − 1. On a GPU looking would stall the step, and indexing fails anyway."""
+    """Refuse labels outside 0..count − 1. On a GPU looking would stall, and indexing fails anyway."""
     if labels.is_cpu and labels.numel():
         low, high = map(int, labels.aminmax())
         if low < 0 or high >= count:

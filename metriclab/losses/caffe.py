@@ -46,9 +46,8 @@ def infogain_loss(
     """Σ −Σ_k H[y,k] · log max(softmax(logits)_k, 1e-20), for N × C × … logits and a C × C matrix H."""
     labels, valid = _classes(logits, labels, ignore_label)
     classes = logits.shape[1]
-    log_p = _floor(widen(logits).log_softmax(1), math.log(SMALLEST_PROBABILITY)).movedim(1, -1)
     gains = _shaped("H", torch.as_tensor(H, device=logits.device), (classes, classes))[labels]
-    return _normalize(-(gains.to(log_p.dtype) * log_p).sum(-1), valid, normalization)
+    return _normalize(infogain_cost(logits, gains), valid, normalization)
 
 
 def sigmoid_cross_entropy_loss(
@@ -92,6 +91,12 @@ def contrastive_loss(
     distance = torch.linalg.vector_norm(_difference(a, b), dim=1)
     apart = dissimilar_cost(distance, within("margin", margin), legacy_version)
     return torch.where(_shaped("similar", similar, distance.shape) != 0, similar_cost(distance), apart).mean()
+
+
+def infogain_cost(logits: Tensor, gains: Tensor) -> Tensor:
+    """The infogain loss at each position, given its row of H along the last axis of `gains`."""
+    log_p = _floor(widen(logits).log_softmax(1), math.log(SMALLEST_PROBABILITY)).movedim(1, -1)
+    return -(gains.to(log_p.dtype) * log_p).sum(-1)
 
 
 def similar_cost(distance: Tensor) -> Tensor:

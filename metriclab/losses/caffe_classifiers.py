@@ -81,7 +81,7 @@ class CaffeInfogainLoss(LinearClassifier):
     with a `smoothing` of 0.1 if none is given.
     """
 
-    H: Tensor
+    H: Tensor | None
 
     def __init__(
         self,
@@ -92,20 +92,20 @@ class CaffeInfogainLoss(LinearClassifier):
         matrix: str | Path | None = None,
     ) -> None:
         super().__init__(num_classes, embedding_dim, scale)
-        if matrix is None:
-            smoothing = within("smoothing", 0.1 if smoothing is None else smoothing, 0, 1)
-            gains = torch.full((num_classes, num_classes), smoothing / num_classes)
-            gains.diagonal().add_(1 - smoothing)
-        elif smoothing is None:
-            gains = read_infogain_matrix(Path(matrix), num_classes)
-        else:
-            raise InputError(
-                "The infogain loss takes a matrix or a smoothing, not both. Leave one of them out."
-            )
+        if matrix is not None and smoothing is not None:
+            raise InputError("The infogain loss takes a matrix or a smoothing, not both. Leave one out.")
+        self.smoothing = within("smoothing", 0.1 if smoothing is None else smoothing, 0, 1)
+        gains = None if matrix is None else read_infogain_matrix(Path(matrix), num_classes)
         self.register_buffer("H", gains, persistent=False)
 
     def measure(self, batch: Batch) -> Score:
-        return Score(caffe.infogain_loss(self.logits(batch), batch.labels, self.H))
+        logits = self.logits(batch)
+        if self.H is None:  # only the batch's rows are built: all of H would take 512 MB for 11,318 classes
+            gains = torch.full_like(logits, self.smoothing / self.num_classes)
+            gains.scatter_(1, batch.labels[:, None], 1 - self.smoothing + self.smoothing / self.num_classes)
+        else:
+            gains = self.H[batch.labels]
+        return Score(caffe.infogain_cost(logits, gains).mean())
 
 
 class CaffeEuclideanLoss(ClassLoss):

@@ -41,7 +41,11 @@ def check_loss(loss: nn.Module, embedding_dim: int = 8, num_classes: int = 4) ->
         _step(deepcopy(pristine), rows, with_past(rows, labels), None)
 
     value, gradient = run("an ordinary batch", embeddings, labels)
-    lower, _ = run("a step downhill", embeddings - 1e-4 * gradient / gradient.norm().clamp(min=1e-12), labels)
+    downhill = -gradient / gradient.norm().clamp(min=1e-12)
+    # A long step may cross a kink, and a short one may drown in rounding.
+    lower = min(
+        run("a step downhill", embeddings + size * downhill, labels)[0] for size in (1e-2, 1e-3, 1e-4)
+    )
     with trial(loss, "an ordinary batch"):
         expect(gradient.any(), "its gradient is zero.")
         expect(lower < value, "a step against its gradient does not lower it.")

@@ -44,7 +44,8 @@ class WeightedSum(Loss):
             raise InputError(
                 "No term of this sum takes pairs or triplets, so it cannot use a miner. Leave it out."
             )
-        weighted, parts = [], {}
+        weighted = []
+        parts: dict[str, Tensor] = {}
         for name, term in self._losses.items():
             score = term.score(batch, miner if term.takes_miner else None)
             weighted.append(self.weights[name] * score.total)

@@ -11,6 +11,9 @@ from metriclab.errors import InputError
 from metriclab.mining.geometry import cosines, full_precision, unit_length, widen
 from metriclab.mining.pairs import Pairs
 
+# Below this many references, finding the columns of a class costs more than it saves.
+COMPACT_FROM = 48
+
 
 @dataclass(frozen=True)
 class Past:
@@ -25,6 +28,7 @@ class Batch:
     """B anchors against M references: the batch itself, followed by its `past` if it has one.
 
     Everything is computed on first use and once, in float32 (float64 for float64 embeddings).
+    It carries gradients even if that first use is under `torch.no_grad`.
     """
 
     def __init__(self, embeddings: Tensor, labels: Tensor, past: Past | None = None) -> None:
@@ -38,44 +42,51 @@ class Batch:
         self.embeddings = widen(embeddings)
         self.labels = labels.to(embeddings.device, torch.int64).contiguous()
         self.past = past
+        self._reference_labels = self.labels if past is None else torch.cat([self.labels, past.labels])
         # Only a CPU can size a tensor by the data for free. Elsewhere, positives get all M slots.
-        self.compact = embeddings.device.type == "cpu"
+        self._compact = embeddings.is_cpu and len(self._reference_labels) >= COMPACT_FROM
 
     @cached_property
     def unit(self) -> Tensor:
         """B × D: the embeddings at unit length."""
-        return unit_length(self.embeddings)
+        with torch.enable_grad():
+            return unit_length(self.embeddings)
 
     @cached_property
     def similarity(self) -> Tensor:
         """B × M cosines."""
         references = self.unit.detach()
-        if self.past is not None:
-            with full_precision(references.device):
+        with torch.enable_grad(), full_precision(references.device):
+            if self.past is not None:
                 references = torch.cat([references, self.past.unit.to(references.dtype)])
-        return cosines(self.unit, references)
+            return cosines(self.unit, references)
 
     @cached_property
     def positives(self) -> Pairs:
         """Each anchor with the other references of its class, in the order of their columns."""
-        if self.compact:
+        size = len(self.labels)
+        if self._compact:
             columns, filled = self._classmates
-            similarity = self.similarity.gather(1, columns)
+            filled = filled & (columns != torch.arange(size).unsqueeze(1))
+            with torch.enable_grad():
+                pairs = Pairs(self.similarity.gather(1, columns), filled.to(self.similarity.dtype), columns)
         else:
-            columns, filled, similarity = self._columns, self._same_class, self.similarity
-        filled = filled & (columns != self._columns[0, : len(columns), None])
-        if self.past is not None:
-            filled &= ~torch.nn.functional.pad(self.past.is_own_copy, (len(columns), 0)).gather(1, columns)
-        return Pairs(similarity, filled.to(similarity.dtype), columns)
+            pairs = self.negatives.weighted((1 - self.negatives.weight).fill_diagonal_(0))
+        if self.past is None:
+            return pairs
+        return pairs.keep(~torch.nn.functional.pad(self.past.is_own_copy, (size, 0)).gather(1, pairs.columns))
 
     @cached_property
     def negatives(self) -> Pairs:
         """Each anchor with the references of other classes."""
-        if self.compact:
-            weight = torch.ones_like(self.similarity).scatter_(1, self._classmates[0], 0.0)
+        similarity = self.similarity
+        if self._compact:
+            weight = torch.ones_like(similarity).scatter_(1, self._classmates[0], 0.0)
         else:
-            weight = (~self._same_class).to(self.similarity.dtype)
-        return Pairs(self.similarity, weight, self._columns)
+            weight = (self.labels.unsqueeze(1) != self._reference_labels).to(similarity.dtype)
+        return Pairs(
+            similarity, weight, torch.arange(weight.shape[1], device=weight.device).expand_as(weight)
+        )
 
     def with_positives(self, positives: Pairs) -> "Batch":
         """This batch, as a miner should see it if only some of its positives matter."""
@@ -101,24 +112,10 @@ class Batch:
         }
 
     @cached_property
-    def _reference_labels(self) -> Tensor:
-        return self.labels if self.past is None else torch.cat([self.labels, self.past.labels])
-
-    @cached_property
-    def _columns(self) -> Tensor:
-        return torch.arange(len(self._reference_labels), device=self.labels.device).expand(
-            len(self.labels), -1
-        )
-
-    @cached_property
-    def _same_class(self) -> Tensor:
-        return self.labels[:, None] == self._reference_labels
-
-    @cached_property
     def _classmates(self) -> tuple[Tensor, Tensor]:
         """The columns of each anchor's class, padded with the last of them, and which are not padding."""
         labels, order = self._reference_labels.sort(stable=True)
-        own = self.labels[:, None]
+        own = self.labels.unsqueeze(1)
         start, end = torch.searchsorted(labels, own), torch.searchsorted(labels, own, right=True)
         places = start + torch.arange(int((end - start).max()))
         return order.take(places.minimum(end - 1)), places < end

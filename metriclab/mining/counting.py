@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from metriclab.mining.pairs import Pairs
+from metriclab.mining.geometry import affine, full_precision
+from metriclab.mining.pairs import FAR, Pairs
 
 # How many elements are worked on at once: what stays in a CPU's cache, or what keeps a GPU busy.
-CPU_BLOCK, GPU_BLOCK = 2**18, 2**25
+CPU_BLOCK, GPU_BLOCK = 2**19, 2**25
+# Up to this many limits in a row, vectorised comparisons with all of them beat a binary search.
+FEW_LIMITS = 64
 
 
 def count_triplets(
@@ -14,31 +17,44 @@ def count_triplets(
 ) -> tuple[Pairs, Pairs]:
     """Weight each pair by the number of triplets with low(a,p) < d(a,n) < high(a,p) that it stands in.
 
-    `high` and `low` have the shape of `positives`. All weights that come in must be 0 or 1.
+    `high` and `low` are finite and have the shape of `positives`. Weights that come in must be 0 or 1.
     """
     limits, signs = high, positives.weight
     if low is not None:
         # Between two limits means under the upper one, less at or under the lower one.
         limits = torch.cat([high, low.nextafter(high).minimum(high)], 1)
         signs = torch.cat([signs, -signs], 1)
-
-    distance = negatives.distance.detach()
-    per_limit, per_negative = torch.empty_like(limits), torch.empty_like(distance)
-    rows = max(1, (CPU_BLOCK if distance.is_cpu else GPU_BLOCK) // distance.shape[1])
-    for start in range(0, len(distance), rows):
-        block = slice(start, start + rows)
-        per_limit[block], per_negative[block] = _count_under(
-            limits[block], signs[block], distance[block], negatives.weight[block]
-        )
-    per_positive = (per_limit * signs).view(len(high), -1, high.shape[1]).sum(1)
-    return positives.weighted(per_positive), negatives.weighted(per_negative)
+    with full_precision(limits.device):
+        per_limit, per_negative = _count_under(limits, signs, negatives.distance.detach(), negatives.weight)
+    if low is not None:
+        per_limit = torch.sub(*per_limit.chunk(2, 1))
+    return positives.weighted(per_limit.mul_(positives.weight)), negatives.weighted(per_negative)
 
 
 def _count_under(limits: Tensor, signs: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Row by row: the `weight` of the values under each limit, and the `signs` of the limits over each value."""
+    """Row by row, sum the `weight` of values under each limit, and the `signs` of limits over each value."""
+    count, cost = (_compare, limits.shape[1]) if limits.shape[1] <= FEW_LIMITS else (_search, 2)
+    rows = max(1, (CPU_BLOCK if values.is_cpu else GPU_BLOCK) // (cost * values.shape[1]))
+    if rows >= len(values):
+        return count(limits, signs, values, weight)
+    per_limit, per_value = torch.empty_like(limits), torch.empty_like(values)
+    for start in range(0, len(values), rows):
+        block = slice(start, start + rows)
+        per_limit[block], per_value[block] = count(limits[block], signs[block], values[block], weight[block])
+    return per_limit, per_value
+
+
+def _compare(limits: Tensor, signs: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    values = affine(weight, -FAR, FAR).add_(values)
+    under = values.new_empty(*limits.shape, values.shape[1])  # as floats, which CPUs compare much faster
+    torch.lt(values.unsqueeze(1), limits.unsqueeze(2), out=under)
+    return under.sum(2), signs.unsqueeze(1).bmm(under).squeeze(1)
+
+
+def _search(limits: Tensor, signs: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     limits, order = limits.sort(1)
     first_over = torch.searchsorted(limits, values, right=True)
     histogram = weight.new_zeros(len(limits), limits.shape[1] + 1).scatter_add_(1, first_over, weight)
-    under = torch.empty_like(limits).scatter_(1, order, histogram.cumsum(1))
+    per_limit = torch.empty_like(limits).scatter_(1, order, histogram.cumsum(1))
     passed = torch.nn.functional.pad(signs.gather(1, order), (1, 0)).cumsum(1)
-    return under, (passed[:, -1:] - passed).gather(1, first_over).mul_(weight)
+    return per_limit, (passed[:, -1:] - passed).gather(1, first_over).mul_(weight)

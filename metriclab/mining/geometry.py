@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
-from torch.nn import functional as F
 
 
 def full_precision(device: torch.device) -> AbstractContextManager:
     """Turn autocast off: under it even a product of float32 tensors comes out in 16 bits."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
+    if torch.amp.is_autocast_available(kind := device.type) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
     return nullcontext()
 
 
@@ -33,7 +32,7 @@ def affine(values: Tensor, scale: float, shift: float) -> Tensor:
 class _UnitLength(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
-        length = F.threshold_(torch.linalg.vector_norm(rows, dim=1, keepdim=True), 1e-12, 1.0)
+        length = torch.threshold_(torch.linalg.vector_norm(rows, dim=1, keepdim=True), 1e-12, 1.0)
         unit = rows / length
         ctx.save_for_backward(unit, length)
         return unit
@@ -65,7 +64,7 @@ class _Cosines(Function):
         size = len(grad)
         # A batch embedding is both a row and a column of the square part.
         square = grad[:, :size]
-        result = square.T.contiguous().add(square) @ references[:size]
+        result = square.T.clone(memory_format=torch.contiguous_format).add_(square) @ references[:size]
         if len(references) > size:
             result.addmm_(grad[:, size:], references[size:])
         return result, None
@@ -73,8 +72,7 @@ class _Cosines(Function):
 
 def cosines(unit: Tensor, references: Tensor) -> Tensor:
     """B × M cosines of `unit` with `references`, whose first B rows are `unit` and the rest constants."""
-    with full_precision(unit.device):
-        return _Cosines.apply(unit, references)
+    return _Cosines.apply(unit, references)
 
 
 class _Distances(Function):
@@ -82,7 +80,7 @@ class _Distances(Function):
     def forward(ctx: Any, similarity: Tensor) -> Tensor:
         # The cosine of a vector with its copy misses 1 by rounding, which the root would magnify.
         rounding = 8 * torch.finfo(similarity.dtype).eps
-        distance = F.threshold_(affine(similarity, -2, 2), rounding, 0.0).sqrt_()
+        distance = torch.threshold_(affine(similarity, -2, 2), rounding, 0.0).sqrt_()
         ctx.save_for_backward(distance)
         return distance
 
@@ -90,7 +88,7 @@ class _Distances(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (distance,) = ctx.saved_tensors
-        divisor = F.threshold(distance, 0.0, torch.inf)
+        divisor = torch.threshold(distance, 0.0, torch.inf)
         return torch.div(grad, divisor, out=divisor).neg_()
 
 

@@ -1,8 +1,5 @@
 """Weighted pairs, one row of them for each anchor."""
 
-from copy import copy
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -24,10 +21,14 @@ class Pairs:
         self.similarity = similarity
         self.weight = weight
         self.columns = columns
+        self._derived: dict[str, Tensor] = {}  # shared by all weightings of these slots
 
-    @cached_property
+    @property
     def distance(self) -> Tensor:
-        return distances(self.similarity)
+        if not self._derived:
+            with torch.enable_grad():  # a miner may ask first, under no_grad
+                self._derived["distance"] = distances(self.similarity)
+        return self._derived["distance"]
 
     @property
     def squared_distance(self) -> Tensor:
@@ -35,8 +36,8 @@ class Pairs:
 
     def weighted(self, weight: Tensor) -> "Pairs":
         """The same slots with other weights."""
-        pairs = copy(self)
-        pairs.weight = weight
+        pairs = Pairs(self.similarity, weight, self.columns)
+        pairs._derived = self._derived
         return pairs
 
     def keep(self, condition: Tensor) -> "Pairs":
@@ -45,7 +46,9 @@ class Pairs:
 
     def take(self, slots: Tensor) -> "Pairs":
         """The pairs in the B × N `slots`."""
-        return Pairs(*(table.gather(1, slots) for table in (self.similarity, self.weight, self.columns)))
+        with torch.enable_grad():
+            similarity = self.similarity.gather(1, slots)
+        return Pairs(similarity, self.weight.gather(1, slots), self.columns.gather(1, slots))
 
     def draw(self, count: int, odds: Tensor | None = None) -> "Pairs":
         """`count` draws for each anchor, with replacement: uniform, or in proportion to B × K `odds`."""
