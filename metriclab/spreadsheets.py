@@ -7,7 +7,7 @@ from pathlib import Path
 
 from metriclab.storage import replacing
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -24,7 +24,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]
     Text is quoted, so that a spreadsheet set to split on semicolons finds no formula inside a cell.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(as_text, header))
         writer.writerows(map(as_text, row) for row in rows)

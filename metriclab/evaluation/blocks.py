@@ -27,7 +27,7 @@ def thread_count() -> int:
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`work` on each item. Each thread multiplies alone, so the steps between products run in parallel too."""
+    """`work` on each item. Each thread multiplies alone, so the steps between products are parallel too."""
     items, threads = list(items), thread_count()
     if min(len(items), threads) < 2:
         return [work(item) for item in items]

@@ -13,7 +13,7 @@ from metriclab.evaluation.inputs import require_choice, require_count
 from metriclab.evaluation.pairs import true_accept_rates
 from metriclab.evaluation.ranking import Route, rank
 from metriclab.evaluation.results import QueryScores
-from metriclab.evaluation.space import Metric
+from metriclab.evaluation.space import Metric, Space
 from metriclab.evaluation.task import Task
 
 Extra = Literal["map", "mrr", "nmi", "knn", "forest"]
@@ -23,7 +23,7 @@ _MOST_RESAMPLES = 100_000
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores embeddings. Its methods take the data as `evaluate` does.
+    """Scores embeddings. A call and `retrieval` take the same arguments as `detailed`.
 
     Attributes:
         ks: The K of each Recall@K and Precision@K.
@@ -74,9 +74,19 @@ class Evaluator:
         scores = replace(self, extras=(), fars=(), bootstrap=0)(*data, **named)
         return {name: value for name, value in scores.items() if not name.startswith("precision@")}
 
-    def detailed(self, *data: Any, **named: Any) -> tuple[dict[str, Any], QueryScores]:
+    def detailed(
+        self,
+        embeddings: Any,
+        labels: Any,
+        gallery: Any = None,
+        gallery_labels: Any = None,
+        groups: Any = None,
+        gallery_groups: Any = None,
+    ) -> tuple[dict[str, Any], QueryScores]:
         """What a call returns, and each query's own scores."""
-        task = Task.of(self.metric, *data, **named)
+        task = Task.of(
+            Space.of(embeddings, gallery, self.metric), labels, gallery_labels, groups, gallery_groups
+        )
         overall = self._overall_scores(task)
         queries = self._query_scores(task)
         summary = queries.means() | overall | queries.counts()

@@ -1,6 +1,6 @@
 """Turns the caller's arrays, tensors and lists into checked NumPy arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from metriclab.errors import InputError, unknown
 
 
-def require_choice(kind: str, value: object, choices: Iterable[str]) -> None:
+def require_choice(kind: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise unknown(kind, value, choices)
 
@@ -33,7 +33,7 @@ def as_matrix(values: Any, name: str) -> np.ndarray:
         values = (values.float() if values.element_size() < 4 else values).numpy()  # NumPy has no bf16
     try:
         matrix = np.asarray(values)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The {name} must be one array of numbers, with rows of equal length.") from error
     if not np.can_cast(matrix.dtype, np.float64):
         raise InputError(f"The {name} must be real numbers, not {matrix.dtype}.")
@@ -57,7 +57,8 @@ def encode(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarra
     """
     if getattr(values, "ndim", 1) == 2 and values.shape[1] == 1:
         values = values.squeeze(1)
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
+    listed = isinstance(values, Iterable) and not isinstance(values, str | bytes | Set | Mapping)
+    if not listed or getattr(values, "ndim", 1) != 1:
         raise InputError(f"The {name} must be a flat sequence with one value for each row.")
     items = values.tolist() if hasattr(values, "tolist") else [_plain(item) for item in values]
     if len(items) != rows:

@@ -15,7 +15,7 @@ _DIGIT = 2**16  # a float32 distance, read as an integer, has two such digits
 
 
 def true_accept_rates(task: Task, fars: Sequence[float]) -> dict[str, float]:
-    """The share of same-label pairs accepted by the loosest threshold that accepts at most `far` of the others.
+    """The share of same-label pairs accepted by the loosest threshold that lets in `far` of the others.
 
     No pair is stored. One pass finds the threshold's high digit and a second its low one.
     """

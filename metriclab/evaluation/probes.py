@@ -57,8 +57,9 @@ def split_classes(
 
     A class keeps at least one group on each side. If it has only one, that is fitted.
     """
-    width = np.int64(groups.max()) + 1
-    units, unit_of = np.unique(labels * width + groups, return_inverse=True)
+    _, first_rows, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    width = np.int64(len(groups))
+    units, unit_of = np.unique(labels * width + first_rows[group_of], return_inverse=True)
     classes = units // width
     # One draw per group, so that a group with several labels tends to one side in all of them.
     order = np.lexsort((np.random.default_rng(seed).random(width)[units % width], classes))

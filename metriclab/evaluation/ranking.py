@@ -9,15 +9,16 @@ from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.metrics import Hits
 from metriclab.evaluation.neighbours import Search, search
 from metriclab.evaluation.space import NEVER
-from metriclab.evaluation.tally import Tally
+from metriclab.evaluation.tally import Tally, measure_bars
 from metriclab.evaluation.task import Task
 
 Route = Literal[Search, "tiled"]
 Keep = Callable[[np.ndarray, Hits], None]
 
-_TILE = 1024
+_TILE = 1200  # not a power of two, whose columns would collide in the cache
 _TILED_FROM = 2000**2  # pairs
 _HELD_BARS = 2**24  # 200 MB
+_MOST_BARS = 2000  # for one query, since every tile revisits them
 _ROWS_PER_BAR = 16  # with fewer gallery rows for each right answer, sorting them all beats counting
 
 
@@ -36,8 +37,9 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
 
     def keep_lists(queries: np.ndarray, keys: np.ndarray) -> None:
         labels = task.gallery_labels.take(keys & space.row_mask, mode="clip")
-        owner, place = np.nonzero((labels == task.labels[queries, None]) & (keys != NEVER))
-        keep(queries, Hits(task.relevant[queries], owner, place + 1))
+        right = np.flatnonzero((labels == task.labels[queries, None]) & (keys != NEVER))
+        owner = right // keys.shape[1]
+        keep(queries, Hits(task.relevant[queries], owner, right - owner * keys.shape[1] + 1))
 
     if depths.any():
         search(space, task.groups, np.flatnonzero(depths), int(depths.max()), route, keep_lists)
@@ -46,11 +48,13 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
 def _count_in_tiles(task: Task, depths: np.ndarray, keep: Keep) -> np.ndarray:
     """Stream float32 tiles past the tallies. Returns the queries done: not those in huge classes or ties."""
     space, size = task.space, len(task.space.gallery)
-    depths = np.where(task.relevant <= min(size // _ROWS_PER_BAR, 2 * _TILE), depths, 0)
+    depths = np.where(task.relevant <= min(size // _ROWS_PER_BAR, _MOST_BARS), depths, 0)
+    queries, lengths = np.arange(len(depths)), np.where(depths > 0, task.relevant, 0) + 1
     parts, columns = list(blocks(len(depths), _TILE)), list(blocks(size, _TILE))
 
-    def begin(index: int) -> Tally:
-        tally = Tally(task, parts[index], depths, budget=size // 3)
+    def begin(index: int, bars: np.ndarray) -> Tally:
+        part = parts[index]
+        tally = Tally(task, part, depths[part], lengths[part], bars)
         if tally.depths.any():
             first = columns[index % len(columns)]  # in sorted data, the likeliest to hold near rows
             tile = space.closeness(tally.part, first)
@@ -59,12 +63,12 @@ def _count_in_tiles(task: Task, depths: np.ndarray, keep: Keep) -> np.ndarray:
         return tally
 
     def finish(tally: Tally) -> np.ndarray:
-        queries, hits = tally.result()
-        keep(queries, hits)
-        return queries
+        done, hits = tally.result()
+        keep(done, hits)
+        return done
 
     def one_way(index: int) -> np.ndarray:
-        tally = begin(index)
+        tally = begin(index, measure_bars(task, queries[parts[index]], lengths[parts[index]]))
         for other, rows in enumerate(columns):
             if other != index % len(columns) and tally.depths.any():
                 tally.add(space.closeness(tally.part, rows), rows.start)
@@ -78,8 +82,9 @@ def _count_in_tiles(task: Task, depths: np.ndarray, keep: Keep) -> np.ndarray:
                 ours.add(tile, theirs.part.start)
                 theirs.add(tile, ours.part.start, mirrored=True)
 
-    if not space.leave_one_out or task.relevant[depths > 0].sum() > _HELD_BARS:
+    if not space.leave_one_out or lengths.sum() > _HELD_BARS:
         return np.concatenate(in_threads(one_way, range(len(parts))))
-    tallies = in_threads(begin, range(len(parts)))
+    bars = np.split(measure_bars(task, queries, lengths), lengths.cumsum()[_TILE - 1 :: _TILE])
+    tallies = in_threads(lambda index: begin(index, bars[index]), range(len(parts)))
     in_threads(both_ways, range(len(parts)))
     return np.concatenate(in_threads(finish, tallies))

@@ -37,7 +37,7 @@ class QueryScores:
         return self._records(np.arange(len(counts)), means, queries=counts, skipped=skipped)
 
     def intervals(self, resamples: int = 1000, seed: int = 0) -> dict[str, list[float]]:
-        """95% percentile intervals. Whole classes are redrawn, since a class's queries are not independent."""
+        """95% percentile intervals. Whole classes are redrawn, since their queries are not independent."""
         counts, sums = self._class_totals()
         counts, sums = counts[counts > 0], sums[:, counts > 0]
         random = np.random.default_rng(seed)
@@ -55,7 +55,7 @@ class QueryScores:
         self, labels: np.ndarray, scores: dict[str, np.ndarray], **counts: np.ndarray
     ) -> list[dict[str, Any]]:
         names = [label if isinstance(label, str | int | float) else str(label) for label in self.classes]
-        columns = {"label": [names[label] for label in labels]}
+        columns: dict[str, list[Any]] = {"label": [names[label] for label in labels]}
         columns |= {name: values.tolist() for name, values in counts.items()}
         for name, values in scores.items():
             columns[name] = [None if value != value else value for value in values.tolist()]

@@ -16,7 +16,7 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.evaluation.blocks import blocks
+from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.inputs import as_matrix, gpu_of, refuse_rows, require_choice
 
 Metric = Literal["cosine", "euclidean"]
@@ -129,11 +129,14 @@ def _directions(matrix: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     advice = "It has no direction: remove it, or use the Euclidean metric."
     refuse_rows(peaks == 0, f"of the {name} is all zeros", advice)
     out = np.empty(matrix.shape, np.float32)
-    for part in blocks(len(matrix), _CACHED // matrix.shape[1]):
+
+    def work(part: slice) -> None:
         block = np.divide(matrix[part], peaks[part, None], order="C")  # so that the squares cannot overflow
         block *= 2.0**_PLACES / np.sqrt(np.einsum("ij,ij->i", block, block))[:, None]
         out[part] = np.rint(block, out=block)
         out[part] *= 2.0**-_PLACES
+
+    in_threads(work, blocks(len(matrix), 2 * _CACHED // matrix.shape[1]))
     return out, np.full(len(matrix), 0.5)
 
 

@@ -9,7 +9,7 @@ from threading import Lock
 
 import numpy as np
 
-from metriclab.evaluation.blocks import blocks
+from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.metrics import Hits
 from metriclab.evaluation.space import NEVER
 from metriclab.evaluation.task import Task
@@ -18,18 +18,38 @@ from metriclab.evaluation.task import Task
 _MEASURE_COST = 12
 
 
-class Tally:
-    """The counts for one block of queries. Query i owns slots starts[i]..ends[i]: its bars, then NEVER."""
+def measure_bars(task: Task, queries: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each query in turn, `lengths` slots: its sorted bars (or none of them), and then NEVER."""
+    bars, starts = np.full(lengths.sum(), NEVER), lengths.cumsum() - lengths
+    owners = np.flatnonzero(lengths > 1)
+    owners = owners[task.labels[queries[owners]].argsort()]
 
-    def __init__(self, task: Task, part: slice, depths: np.ndarray, budget: int) -> None:
-        """Count to each query's depth (0: not at all), and give up on one that costs over `budget` rows."""
-        self.task, self.part, self.budget = task, part, budget
+    def work(few: slice) -> None:
+        block = queries[owners[few]]
+        rows = task.rows_with(task.labels[block])
+        keys = task.space.keys(task.space.distances(block, rows), rows)
+        keys[task.labels[block, None] != task.gallery_labels[rows]] = NEVER
+        keys[task.groups.queries[block, None] == task.groups.gallery[rows]] = NEVER
+        keys.sort()
+        owner, place = np.nonzero(keys != NEVER)
+        bars[starts[owners[few]][owner] + place] = keys[owner, place]
+
+    in_threads(work, blocks(len(owners), 64))
+    return bars
+
+
+class Tally:
+    """The counts for one block of queries. Query i owns the slots from starts[i] to ends[i]."""
+
+    def __init__(
+        self, task: Task, part: slice, depths: np.ndarray, lengths: np.ndarray, bars: np.ndarray
+    ) -> None:
+        """Count to each query's depth, where 0 is not at all. `bars` is from `measure_bars`."""
+        self.task, self.part, self.lengths, self.bars = task, part, lengths, bars
         self.queries = np.arange(part.start, part.stop)
-        self.depths = depths[part].copy()
-        self.lengths = np.where(self.depths > 0, task.relevant[part], 0) + 1
-        self.ends = self.lengths.cumsum() - 1
-        self.starts = self.ends + 1 - self.lengths
-        self.bars = self._measure_bars()
+        self.depths = depths.copy()
+        self.ends = lengths.cumsum() - 1
+        self.starts = self.ends + 1 - lengths
         # A slot counts the rows from the bar before it up to its own, and begins with the bar itself.
         self.counts = np.ones(len(self.bars), np.int32)
         self.spent = np.zeros(len(self.queries), np.int64)
@@ -63,21 +83,6 @@ class Tally:
         owner = (done.cumsum() - 1).repeat(self.lengths)[found]
         return self.queries[done], Hits(self.task.relevant[self.part][done], owner, ranks[found])
 
-    def _measure_bars(self) -> np.ndarray:
-        task, bars = self.task, np.full(self.ends[-1] + 1, NEVER)
-        owners = np.flatnonzero(self.depths)
-        owners = owners[task.labels[self.queries[owners]].argsort()]
-        for few in blocks(len(owners), 32):
-            queries = self.queries[owners[few]]
-            rows = task.rows_with(task.labels[queries])
-            keys = task.space.keys(task.space.distances(queries, rows), rows)
-            keys[task.labels[queries, None] != task.gallery_labels[rows]] = NEVER
-            keys[task.groups.queries[queries, None] == task.groups.gallery[rows]] = NEVER
-            keys.sort()
-            owner, place = np.nonzero(keys != NEVER)
-            bars[self.starts[owners[few]][owner] + place] = keys[owner, place]
-        return bars
-
     def _count(self, owners: np.ndarray, rows: np.ndarray, closeness: np.ndarray) -> None:
         task, space, queries = self.task, self.task.space, owners + self.part.start
         wrong = np.flatnonzero(
@@ -92,7 +97,7 @@ class Tally:
 
         self.spent += np.bincount(owners, minlength=len(self.spent))
         self.spent += np.bincount(owners[close], minlength=len(self.spent)) * _MEASURE_COST
-        self.depths[self.spent > self.budget] = 0
+        self.depths[self.spent > len(space.gallery) // 3] = 0  # sorting all rows is now the cheaper way
 
         close = close[self.depths[owners[close]] > 0]
         if len(close):

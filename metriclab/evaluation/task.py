@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.inputs import encode, refuse_rows
-from metriclab.evaluation.space import Metric, Space
+from metriclab.evaluation.space import Space
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,7 @@ class Task:
     relevant: np.ndarray  # R: the number of right gallery rows for each query
 
     @classmethod
-    def of(
-        cls,
-        metric: Metric,
-        embeddings: Any,
-        labels: Any,
-        gallery: Any = None,
-        gallery_labels: Any = None,
-        groups: Any = None,
-        gallery_groups: Any = None,
-    ) -> Self:
-        space = Space.of(embeddings, gallery, metric)
+    def of(cls, space: Space, labels: Any, gallery_labels: Any, groups: Any, gallery_groups: Any) -> Self:
         book: dict[Any, int] = {}
         ours = theirs = _label_codes(labels, "labels", len(space.queries), book)
         _require_both_sides(space, "labels", labels, gallery_labels)

@@ -1,0 +1,99 @@
+"""Score embeddings: Recall@K, Precision@K, R-precision and MAP@R.
+
+VECTORS is an .npz file with `embeddings` (rows × dimensions) and `labels`. Each row searches all the
+others, or the rows of --gallery. If the file has `groups`, rows of one group never match each other.
+
+examples:
+  metriclab evaluate test.npz --ks 1 10 100 --bootstrap
+  metriclab evaluate queries.npz --gallery shop.npz --extras map mrr --per-class classes.csv
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from metriclab.errors import InputError
+from metriclab.spreadsheets import write_csv
+
+if TYPE_CHECKING:
+    from metriclab.data.samples import Samples
+
+_SETTINGS = ("ks", "metric", "extras", "fars", "bootstrap", "route", "seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("vectors", type=Path, metavar="VECTORS")
+    add("--gallery", type=Path, metavar="VECTORS", help="search this file's rows")
+    add("-k", "--ks", nargs="+", type=int, metavar="K", help="for Recall and Precision (default: 1 2 4 8)")
+    add("--metric", help="cosine (default) or euclidean")
+    add("--extras", nargs="+", metavar="NAME", help="costlier scores: map, mrr, nmi, knn, forest")
+    add("--fars", nargs="+", type=float, metavar="RATE", help="true-accept rates at these false-accept rates")
+    add(
+        "--bootstrap", nargs="?", type=int, const=1000, metavar="N", help="95%% intervals (N: 1000 resamples)"
+    )
+    add("--ignore-groups", action="store_true", help="let rows of one group match each other")
+    add("--route", help="auto (default), faiss, tiled, dense or gpu; all give the same scores")
+    add("--seed", type=int, help="for the bootstrap, nmi, knn and forest (default: 0)")
+    add("--per-class", type=Path, metavar="CSV", help="write each label's scores")
+    add("--per-query", type=Path, metavar="CSV", help="write each query's scores")
+    add("--json", action="store_true", help="print the scores as one JSON document")
+
+
+def run(args: argparse.Namespace) -> int:
+    from metriclab.data.readers.vectors import read_vectors
+    from metriclab.evaluation import Evaluator
+
+    evaluator = Evaluator(
+        **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
+    )
+    _check_outputs([args.per_class, args.per_query], [args.vectors, args.gallery])
+    queries = read_vectors(args.vectors, keep_float64=True)
+    data = _arguments(queries, ("embeddings", "labels", "groups"), args.ignore_groups)
+    if args.gallery:
+        gallery = read_vectors(args.gallery, keep_float64=True)
+        data |= _arguments(gallery, ("gallery", "gallery_labels", "gallery_groups"), args.ignore_groups)
+    summary, scores = evaluator.detailed(**data)
+
+    if args.per_class:
+        _write(args.per_class, scores.per_class())
+    if args.per_query:
+        records = zip(queries.paths.tolist(), scores.per_query(), strict=True)
+        _write(args.per_query, [record | {"path": path} for path, record in records])
+    print(json.dumps(summary) if args.json else _table(summary))
+    return 0
+
+
+def _arguments(samples: "Samples", names: tuple[str, ...], ignore_groups: bool) -> dict[str, Any]:
+    groups = None
+    if samples.groups is not None and not ignore_groups:
+        # The reader names a blank group after its row, which would pair it with that row of the other file.
+        groups = [
+            None if group == f"row {row}" else group for row, group in enumerate(samples.groups.tolist())
+        ]
+    return dict(zip(names, (samples.vectors, samples.labels, groups), strict=True))
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    taken = {path.expanduser().resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        target = path.expanduser().resolve()
+        if target in taken or target.is_dir():
+            raise InputError(f"{path} is a folder, an input or the other output. Name a new CSV file.")
+        taken.add(target)
+
+
+def _write(path: Path, records: list[dict[str, Any]]) -> None:
+    write_csv(path.expanduser(), list(records[0]), (record.values() for record in records))
+
+
+def _table(summary: dict[str, Any]) -> str:
+    scores = {name: value for name, value in summary.items() if isinstance(value, float)}
+    intervals, width = summary.get("intervals", {}), max(map(len, scores))
+    lines = [f"{'':{width}}  {'score':>7}  {'95% interval':>17}"] if intervals else []
+    for name, value in scores.items():
+        interval = "  {:7.2%} to {:.2%}".format(*intervals[name]) if name in intervals else ""
+        lines.append(f"{name:{width}}  {value:7.2%}{interval}")
+    skipped = f"; skipped, with no right answer to find: {summary['skipped']:,}" if summary["skipped"] else ""
+    return "\n".join([*lines, f"Queries scored: {summary['queries']:,}{skipped}"])
