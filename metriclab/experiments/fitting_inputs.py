@@ -46,11 +46,12 @@ class CsvReader:
         chosen = {table.index(name) for name in columns.features} or set(range(len(table.header)))
         chosen -= {table.index(name) for name in (*columns.targets, *columns.ignore)}
         as_text = {table.index(name) for name in columns.text}
-        for position in sorted(chosen):
+        # By name, so that the order of the file's columns cannot change a seeded result.
+        for position in sorted(chosen, key=table.header.__getitem__):
             self._add_column(table, position, position in as_text)
         if not self.encoders:
             raise InputError(f"{path} has no column to learn from besides the target. {' '.join(self.notes)}")
-        self.rows = Rows(self._features(table), self._targets(table))
+        self.rows = self._labelled_rows(table)
 
     def _add_column(self, table: Table, position: int, as_text: bool) -> None:
         name = table.header[position]
@@ -70,11 +71,19 @@ class CsvReader:
             ).fit(cells[:, None])
 
     def read(self, path: Path) -> Rows:
-        table = read_table(path, [*self.encoders, *self.targets])
-        return Rows(self._features(table), self._targets(table))
+        return self._labelled_rows(read_table(path, [*self.encoders, *self.targets]))
 
     def read_features(self, path: Path) -> np.ndarray:
         return self._features(read_table(path, list(self.encoders)))
+
+    def _labelled_rows(self, table: Table) -> Rows:
+        rows = Rows(self._features(table), self._targets(table))
+        above, last = rows.features[:-1], rows.features[-1]
+        outlying = np.abs(last) > np.abs(above).max(axis=0, initial=0)
+        sums = outlying & np.isclose(last, above.sum(axis=0), rtol=1e-4, atol=0)
+        if 2 * sums.sum() > sum(encoder is None for encoder in self.encoders.values()):
+            raise InputError(f"{table.path}, line {table.lines[-1]}: this row holds the totals. Delete it.")
+        return rows
 
     def _features(self, table: Table) -> np.ndarray:
         return np.column_stack(

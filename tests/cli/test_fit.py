@@ -151,7 +151,7 @@ def test_columns_are_encoded_by_kind(tmp_path):
     path = tmp_path / "t.csv"
     path.write_text("Survey\n\nsize;zip;town;y\n1,5;10;NA;007\n2;20;b;7\n-3,25;10;b;7.0\n")
     rows = CsvReader(path, Columns(["y"], text=["zip"]), regression=False).rows
-    assert rows.features.tolist() == [[1.5, 1, 0, 1, 0], [2, 0, 1, 0, 1], [-3.25, 1, 0, 0, 1]]
+    assert rows.features.tolist() == [[1.5, 1, 0, 1, 0], [2, 0, 1, 0, 1], [-3.25, 0, 1, 1, 0]]
     assert rows.targets.tolist() == ["007", "7", "7.0"]
 
 
@@ -194,6 +194,19 @@ def test_refuses_bad_arguments(refusal, table, monkeypatch, arguments, message):
     monkeypatch.chdir(table.parent)
     method, *flags = arguments.split()
     assert message in refusal(method, table, *flags)
+
+
+def test_column_order_changes_nothing(fit, table, rows, tmp_path):
+    mirrored = write(tmp_path / "t.csv", [row[::-1] for row in rows])
+    assert fit("arf", mirrored, "--target", "amount", *SMALL) == fit(
+        "arf", table, "--target", "amount", *SMALL
+    )
+
+
+def test_refuses_a_row_of_totals(refusal, rows, tmp_path):
+    signal, noise, amount = (sum(row[column] for row in rows[1:]) for column in (0, 1, 3))
+    path = write(tmp_path / "t.csv", [*rows, [signal, noise, "Total", amount, "Total"]])
+    assert "line 122: this row holds the totals" in refusal("adf", path, "--target", "kind")
 
 
 def test_refuses_tables_with_nothing_to_learn(refusal, rows, tmp_path):

@@ -112,7 +112,7 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 targets = find_targets(points, class_ends, self.n_neighbors, workers)
                 objective = Objective(targets, class_ends, self.mu, workers)
             solver = Solver(rows, objective, seed, partial(self._report, number))
-            mapping, iterations = solver.solve(mapping, self.max_iter, self.tol)
+            mapping, iterations = solver.solve(mapping, self.max_iter, self.tol, warm=number > 1)
             self.n_iter_ += iterations
         return coordinates.for_original_columns(mapping), targets
 

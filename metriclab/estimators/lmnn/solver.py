@@ -16,7 +16,8 @@ from metriclab.estimators.lmnn.lbfgs import LBFGS, Point
 from metriclab.estimators.lmnn.objective import Objective
 from metriclab.estimators.lmnn.survey import Survey
 
-FIRST_ROUND, LONGEST_ROUND = 2, 32
+# Steps between searches. A warm start moves less, so its first list lasts longer.
+FIRST_ROUND, FIRST_WARM_ROUND, LONGEST_ROUND = 2, 10, 32
 RETREATS = 10
 # At a kink one step can gain little and the next a lot, so convergence is judged over several.
 PATIENCE = 5
@@ -31,9 +32,9 @@ class Solver:
     seed: int
     report: Callable[[int, float, int], None]
 
-    def solve(self, start: np.ndarray, max_iter: int, tol: float) -> tuple[np.ndarray, int]:
+    def solve(self, start: np.ndarray, max_iter: int, tol: float, warm: bool) -> tuple[np.ndarray, int]:
         """The best map found, and the number of iterations spent."""
-        optimizer, iterations, length = LBFGS(), 0, FIRST_ROUND
+        optimizer, iterations, length = LBFGS(), 0, FIRST_WARM_ROUND if warm else FIRST_ROUND
         best, candidates = self._check(start)
         self.report(0, best.cost, len(candidates))
         costs, stalled = [best.cost], False
