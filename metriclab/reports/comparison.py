@@ -1,0 +1,176 @@
+"""From many runs to ranked tables: means over seeds, their intervals, and paired differences."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, TypeVar
+
+from scipy.special import stdtrit
+
+from metriclab.reports import naming
+from metriclab.reports.finding import LeftOut, Run, Scores, find_runs
+
+RANKED_BY = "map@r"
+
+# The settings that decide the untrained model's scores.
+_BASELINE = (
+    *("backbone.name", "backbone.library", "backbone.pretrained", "backbone.weights"),
+    *("head.pooling", "data.image_size", "data.resize", "init_from"),
+)
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    margin: float | None  # half the width of Student's 95% interval; None for a single value
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        if len(values) == 1:
+            return cls(values[0], None)
+        error = statistics.stdev(values) / math.sqrt(len(values))
+        return cls(statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Runs that differ only in their seed, or the untrained models that they started from."""
+
+    name: str
+    runs: list[Run]  # one for each seed
+    untrained: bool = False
+    difference: Estimate | None = None  # from the best row, in `RANKED_BY`; None for the best itself
+
+    def values(self, metric: str) -> dict[int, float]:
+        """Each seed's score."""
+        return {run.seed: self._scores(run)[metric] for run in self.runs}
+
+    def estimate(self, metric: str) -> Estimate:
+        values = list(self.values(metric).values())
+        # Pretrained weights give one result whatever the seed, which is no sample to draw an interval from.
+        return Estimate.of(values[:1] if self.untrained and len(set(values)) == 1 else values)
+
+    @property
+    def verdict(self) -> str:
+        if self.difference is None:
+            return "best"
+        if self.difference.margin is None:
+            return "too few seeds"
+        if abs(self.difference.mean) <= self.difference.margin:
+            return "within noise"
+        return "worse" if self.difference.mean < 0 else "better"
+
+    def _scores(self, run: Run) -> Scores:
+        return run.metrics["baseline"] if self.untrained else run.scores
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows that were all scored on the same part of the same split, the best first and the untrained last."""
+
+    data: str
+    part: str
+    fingerprint: str
+    title: str
+    metrics: list[str]  # those that every run has
+    rows: list[Row]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tables: list[Table]
+    left_out: list[LeftOut]
+
+
+def compare(paths: Sequence[Path]) -> Comparison:
+    """Compare the runs in and below `paths`. Runs whose data or splits differ go into different tables."""
+    found = find_runs(paths)
+    runs: dict[Hashable, Run] = {}
+    left_out = list(found.left_out)
+    for run in found.runs:
+        if run.part is None:
+            left_out.append(LeftOut(run.path, "unscored", "it has neither validation nor test scores"))
+        elif (first := runs.setdefault((_test_of(run), _settings_of(run), run.seed), run)) is not run:
+            left_out.append(LeftOut(run.path, "repeated", f"the same settings and seed as {first.path}"))
+
+    tables = [_table(alike, found.swept) for alike in _grouped(runs.values(), _test_of)]
+    uses = Counter(table.data for table in tables)
+    for index, table in enumerate(tables):
+        if uses[table.data] > 1:
+            namesakes = [other.rows[0].runs[0] for other in tables if other.data == table.data]
+            marks = naming.split_marks(table.rows[0].runs[0], namesakes)
+            tables[index] = replace(table, title=f"{table.title} ({marks})")
+    return Comparison(tables, left_out)
+
+
+def fractions(scores: Scores) -> list[str]:
+    """The keys that are scores, and not counts or intervals."""
+    return [key for key, value in scores.items() if isinstance(value, float)]
+
+
+def _table(runs: list[Run], swept: Sequence[str]) -> Table:
+    first, part = runs[0], str(runs[0].part)
+    methods = [sorted(alike, key=lambda run: run.seed) for alike in _grouped(runs, _settings_of)]
+    names, others = naming.row_names([alike[0] for alike in methods], swept)
+    rows = _ranked(Row(name, alike) for name, alike in zip(names, methods, strict=True))
+    rows += _ranked(_baselines([run for run in runs if run.metrics["baseline"]]))
+    rows[1:] = [replace(row, difference=_difference(row, rows[0])) for row in rows[1:]]
+
+    notes = [f"The rows also differ in {', '.join(others)}."] if others else []
+    for row in rows:
+        if not row.untrained and (count := sum(run.metrics.get("kept") == "baseline" for run in row.runs)):
+            notes.append(
+                f"{row.name}: in {count} of {len(row.runs)} runs, training never beat the untrained model on "
+                "validation, so that model was kept."
+            )
+    if part == "val":
+        notes.append(
+            "These runs have no test scores. Validation chose their checkpoints, so it flatters them."
+        )
+    elif first.metrics.get("test_classes_seen"):
+        notes.append("Test classes were seen in training, so these scores say nothing about new classes.")
+
+    data = naming.data_name(first)
+    title = f"{data}: {naming.PARTS[part]} scores on {naming.part_size(first, part)}"
+    metrics = [key for key in fractions(first.scores) if all(key in run.scores for run in runs)]
+    return Table(data, part, first.record["fingerprint"], title, metrics, rows, notes)
+
+
+def _baselines(runs: list[Run]) -> list[Row]:
+    models = _grouped(runs, lambda run: repr([run.settings.get(key) for key in _BASELINE]))
+    names = naming.baseline_names([alike[0] for alike in models], _BASELINE)
+    seeds = [sorted({run.seed: run for run in alike}.items()) for alike in models]
+    return [Row(name, [run for _, run in its], True) for name, its in zip(names, seeds, strict=True)]
+
+
+def _difference(row: Row, best: Row) -> Estimate:
+    """Seed by seed, since runs with one seed share their starting weights and their batches."""
+    ours, theirs = row.values(RANKED_BY), best.values(RANKED_BY)
+    paired = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+    if len(paired) > 1:
+        return Estimate.of(paired)
+    return Estimate(row.estimate(RANKED_BY).mean - best.estimate(RANKED_BY).mean, None)
+
+
+def _ranked(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -row.estimate(RANKED_BY).mean)
+
+
+def _test_of(run: Run) -> Hashable:
+    return run.record["fingerprint"], run.part
+
+
+def _settings_of(run: Run) -> Hashable:
+    return repr(sorted(run.settings.items()))
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())

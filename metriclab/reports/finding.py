@@ -1,0 +1,124 @@
+"""Finds the runs below some folders, and says why others have no place in a table."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from yaml import YAMLError
+
+from metriclab.errors import InputError
+from metriclab.runs.config import Config, decisive
+from metriclab.runs.folder import RunFolder, read_json
+
+Scores = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run's records."""
+
+    path: Path
+    config: Config
+    record: dict[str, Any]
+    metrics: dict[str, Any]
+    seed: int
+    settings: dict[str, Any]  # what decides its result, apart from the seed
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        folder = RunFolder(path)
+        record, metrics = folder.record(), folder.metrics()
+        try:
+            config = folder.config()
+        except YAMLError as error:
+            raise InputError(f"{path / 'config.yaml'} is damaged: {' '.join(str(error).split())}") from error
+        for name, content, keys in [
+            ("config.yaml", config, {"seed", "choices", "evaluator"}),
+            ("run.json", record, {"fingerprint", "splits"}),
+            ("metrics.json", metrics, {"step", "val", "test", "baseline"}),
+        ]:
+            if missing := sorted(keys - set(content) if isinstance(content, dict) else keys):
+                raise InputError(f"{path / name} is damaged: it has no '{missing[0]}'.")
+        # Of the evaluator's settings, only the metric changes a score; the others choose which are given.
+        settings = {
+            name: value
+            for name, value in decisive(config).items()
+            if name == "evaluator.metric" or name.partition(".")[0] not in ("seed", "score_test", "evaluator")
+        }
+        return cls(path, config, record, metrics, config["seed"], settings)
+
+    @property
+    def part(self) -> str | None:
+        """The part whose scores stand for the run."""
+        return next((part for part in ("test", "val") if self.metrics[part]), None)
+
+    @property
+    def scores(self) -> Scores:
+        return self.metrics[self.part] if self.part else {}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    path: Path
+    status: str
+    reason: str = ""
+
+
+@dataclass
+class Findings:
+    runs: list[Run] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    swept: list[str] = field(default_factory=list)  # the settings that sweeps were asked to vary
+
+
+def find_runs(paths: Sequence[Path]) -> Findings:
+    found = Findings()
+    jobs: dict[Path, LeftOut] = {}  # by resolved path, as are the runs
+    started: dict[Path, Path] = {}
+    for root in map(Path, paths):
+        if not root.is_dir():
+            cause = "is not a folder" if root.exists() else "does not exist"
+            raise InputError(f"{root} {cause}. Give a run's folder, or a folder with runs in it.")
+        folders = list(_marked_folders(root))
+        if not folders:
+            raise InputError(f"There are no runs in {root}. A run's folder is the one that holds run.json.")
+        for path in folders:
+            if RunFolder(path).started:
+                started.setdefault(path.resolve(), path)
+                continue
+            for job in read_json(path / "sweep.json")["jobs"]:
+                status = job["status"] if job["status"] in ("failed", "skipped") else "unfinished"
+                entry = LeftOut(path / job["name"], status, " ".join((job["reason"] or "").split()))
+                jobs.setdefault(entry.path.resolve(), entry)
+                found.swept += [override.partition("=")[0].lstrip("+~") for override in job["overrides"]]
+
+    for key, path in started.items():
+        if not RunFolder(path).finished:
+            jobs.setdefault(key, LeftOut(path, "unfinished"))
+            continue
+        try:
+            found.runs.append(Run.read(path))
+        except (InputError, OSError) as error:
+            found.left_out.append(LeftOut(path, "unreadable", str(error)))
+    # A job may be a folder of runs, such as a tuned method's seeds. It is done if it has finished ones.
+    done = {folder for key in started if RunFolder(key).finished for folder in (key, *key.parents)}
+    found.left_out += [
+        job for key, job in jobs.items() if key not in done or (job.status == "failed" and key not in started)
+    ]
+    return found
+
+
+def _marked_folders(root: Path) -> Iterator[Path]:
+    """The runs and sweeps at any depth, through links but never twice, and not in hidden folders."""
+    seen = set()
+    for name, folders, files in os.walk(root, followlinks=True):
+        path = Path(name)
+        if path.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(path.resolve())
+        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+        if "run.json" in files or "sweep.json" in files:
+            yield path

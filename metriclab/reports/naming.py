@@ -1,0 +1,111 @@
+"""Names in the user's terms: for metrics, for data, and for what sets one run apart from others."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from metriclab.reports.finding import Run
+
+_GROUPS = ("experiment", "data", "backbone", "head", "loss", "miner", "optimizer", "trainer")
+_METRICS = {
+    "r_precision": "R-precision",
+    "map@r": "MAP@R",
+    "map": "mAP",
+    "mrr": "MRR",
+    "nmi": "NMI",
+    "knn_accuracy": "k-NN accuracy",
+}
+PARTS = {"train": "training", "val": "validation", "test": "test", "gallery": "gallery"}
+
+
+def metric_name(key: str) -> str:
+    return _METRICS.get(key) or key.replace("_", " ").capitalize().replace("Tar@far", "TAR@FAR")
+
+
+def data_name(run: Run) -> str:
+    choice, root = run.config["choices"].get("data"), run.config.get("data", {}).get("root")
+    own = choice in ("folder", "csv", "vectors") and root and PurePath(root).name
+    return own or str(choice)
+
+
+def part_size(run: Run, part: str) -> str:
+    size, unit = run.record["splits"][part], "images" if run.config.get("backbone") else "vectors"
+    return f"{size['images']:,} {unit} in {size['classes']:,} classes"
+
+
+def method_name(run: Run) -> str:
+    choices = run.config["choices"]
+    groups = [group for group in ("loss", "miner") if choices.get(group) not in (None, "none")]
+    return " ".join(f"{group}={choices[group]}" for group in groups)
+
+
+def as_typed(value: Any) -> str:
+    """A setting's value as it would stand in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def varying(runs: Sequence[Run], keys: Iterable[str] | None = None) -> list[str]:
+    """Those of `keys` (by default, of all settings) in which the runs differ."""
+    keys = [key for run in runs for key in run.settings] if keys is None else keys
+    return [key for key in dict.fromkeys(keys) if len({repr(run.settings.get(key)) for run in runs}) > 1]
+
+
+def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """A name for each run, and the settings in which the runs differ without their names saying so.
+
+    A name has the choices that vary. Runs that share those also get the fewest settings that tell them
+    apart, the `swept` ones first, so that tuned values and values that follow from others stay out.
+    """
+    choices = [run.config["choices"] for run in runs]
+    chosen = [group for group in _GROUPS if len({choice.get(group) for choice in choices}) > 1]
+    usual_miners = all(run.config["choices"].get("miner") == _usual_miner(run) for run in runs)
+    shown = [group for group in chosen if group != "miner" or group in swept or not usual_miners]
+    methods = [[f"{group}={choice[group]}" for group in shown if choice.get(group)] for choice in choices]
+
+    names, named = [], set()
+    for run, method in zip(runs, methods, strict=True):
+        alike = [other for other, its in zip(runs, methods, strict=True) if its == method]
+        keys = _telling_apart(alike, [*swept, *varying(alike)])
+        named.update(keys)
+        words = [*method, *(_override(key, run.settings[key]) for key in keys if key in run.settings)]
+        names.append(" ".join(words) or method_name(run))
+    others = [key for key in varying(runs) if key not in named and key.partition(".")[0] not in chosen]
+    return names, others
+
+
+def baseline_names(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+    """Names for the untrained models of runs that differ in `keys`."""
+    keys = _telling_apart(runs, keys)
+    return [" ".join(["untrained", *(_override(key, run.settings.get(key)) for key in keys)]) for run in runs]
+
+
+def split_marks(run: Run, namesakes: Sequence[Run]) -> str:
+    """What tells this run's split from those of other runs on data of the same name."""
+    keys = varying(namesakes, ("data.split_seed", "data.fold", "data.val_fraction", "data.test_fraction"))
+    marks = [_override(key, run.settings.get(key)) for key in keys]
+    return ", ".join([*marks, f"split {run.record['fingerprint'][:8]}"])
+
+
+def _telling_apart(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+    """Each of `keys` that tells apart some runs that the earlier keys do not."""
+    kept, marks = [], [""] * len(runs)
+    for key in dict.fromkeys(keys):
+        finer = [f"{mark} {run.settings.get(key)!r}" for mark, run in zip(marks, runs, strict=True)]
+        if len(set(finer)) > len(set(marks)):
+            kept.append(key)
+            marks = finer
+    return kept
+
+
+def _usual_miner(run: Run) -> str | None:
+    return (run.config.get("loss") or {}).get("default_miner")
+
+
+def _override(key: str, value: Any) -> str:
+    if key.endswith("._target_"):
+        return f"{key.removesuffix('._target_')}={str(value).rpartition('.')[2]}"
+    return f"{key}={as_typed(value)}"

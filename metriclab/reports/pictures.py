@@ -1,0 +1,160 @@
+"""The queries that a run shows, with their neighbours: choosing, storing and drawing them.
+
+docs/reports.md describes `pictures.json`.
+"""
+
+import base64
+import io
+import json
+from dataclasses import asdict, dataclass
+from functools import cache
+from itertools import groupby
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from metriclab.data.samples import Samples
+from metriclab.evaluation.space import Space
+from metriclab.evaluation.task import Task
+from metriclab.reports import colours
+from metriclab.reports.rankings import Rankings, metric_of
+from metriclab.runs.folder import RunFolder, read_json
+from metriclab.storage import replacing
+
+FORMAT = 1
+FILE = "pictures.json"
+KINDS = ("best", "typical", "worst")
+
+_OF_EACH_KIND = 4
+_NEIGHBOURS = 8
+_THUMBNAIL = 112  # pixels along the longer side, at most
+_PRODUCTS = 3e9
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    path: str
+    label: str
+    distance: float  # Euclidean, from the query
+    jpeg: str  # in base64
+
+
+@dataclass(frozen=True)
+class Example:
+    kind: str
+    map_at_r: float
+    relevant: int  # the number of right answers that exist
+    query: Thumbnail
+    neighbours: list[Thumbnail]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    ranked: int  # the number of queries that the examples were chosen from
+    examples: list[Example]
+
+
+def keep_pictures(
+    folder: RunFolder,
+    queries: Samples,
+    query_embeddings: np.ndarray,
+    gallery: Samples | None = None,
+    gallery_embeddings: np.ndarray | None = None,
+) -> None:
+    """Store the best, typical and worst queries by MAP@R, so that reports never need the data."""
+    space = Space.of(query_embeddings, gallery_embeddings, metric_of(folder.config()))
+    labels, groups = (None, None) if gallery is None else (gallery.labels, gallery.groups)
+    task = Task.of(space, queries.labels, labels, queries.groups, groups)
+    rankings = Rankings.of(task, _NEIGHBOURS, _PRODUCTS)
+    found = queries if gallery is None else gallery
+    found_embeddings = query_embeddings if gallery_embeddings is None else gallery_embeddings
+    jpeg = cache(_jpeg)
+
+    def thumbnail(samples: Samples, row: int, distance: float) -> Thumbnail:
+        return Thumbnail(
+            str(samples.paths[row]), str(samples.labels[row]), round(distance, 4), jpeg(samples, row)
+        )
+
+    examples = []
+    for kind, place in _choose(rankings.map_at_r, task.labels[rankings.queries]):
+        query, rows = rankings.queries[place], [row for row in rankings.neighbours[place] if row >= 0]
+        distances = np.linalg.norm(found_embeddings[rows] - query_embeddings[query], axis=1).tolist()
+        neighbours = [thumbnail(found, row, distance) for row, distance in zip(rows, distances, strict=True)]
+        score, relevant = float(rankings.map_at_r[place]), int(task.relevant[query])
+        examples.append(Example(kind, score, relevant, thumbnail(queries, query, 0.0), neighbours))
+    with replacing(folder.path / FILE) as path:
+        path.write_text(json.dumps({"format": FORMAT} | asdict(Pictures(len(rankings.queries), examples))))
+
+
+def read_pictures(folder: RunFolder) -> Pictures | None:
+    """What `keep_pictures` stored, or None for a run without pictures."""
+    if not (folder.path / FILE).is_file():
+        return None
+    stored = read_json(folder.path / FILE, FORMAT)
+    examples = []
+    for example in stored["examples"]:
+        query, *neighbours = (Thumbnail(**shown) for shown in (example["query"], *example["neighbours"]))
+        examples.append(Example(**example | {"query": query, "neighbours": neighbours}))
+    return Pictures(stored["ranked"], examples)
+
+
+def _choose(scores: np.ndarray, labels: np.ndarray) -> list[tuple[str, int]]:
+    """Places in `scores` for each kind: none twice, and of different classes where there are enough."""
+    order = np.argsort(-scores, kind="stable")
+    from_middle = np.argsort(np.abs(np.arange(len(order)) - len(order) // 2), kind="stable")
+    count = min(_OF_EACH_KIND, len(order) // len(KINDS)) or 1
+    chosen: dict[int, str] = {}
+    for kind, places in [("best", order), ("worst", order[::-1]), ("typical", order[from_middle])]:
+        # Only the first tenth may stand in for a repeated class, so that each still deserves its name.
+        free = [place for place in places.tolist() if place not in chosen][: max(count, len(order) // 10)]
+        firsts = set(np.unique(labels[free], return_index=True)[1].tolist())
+        for index in sorted(sorted(range(len(free)), key=lambda index: index not in firsts)[:count]):
+            chosen[free[index]] = kind
+    return [(kind, place) for kind in KINDS for place in chosen if chosen[place] == kind]
+
+
+def _jpeg(samples: Samples, row: int) -> str:
+    image, file = samples.image(row), io.BytesIO()
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.info.clear()  # a photo's comments and colour profile would go into the file
+    image.save(file, "JPEG", quality=80 if max(image.size) == _THUMBNAIL else 92, optimize=True)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def retrieval_picture(folder: RunFolder, rows: int = _OF_EACH_KIND, side: int = 80) -> Image.Image | None:
+    """Up to `rows` queries of each kind beside their neighbours, each `side` pixels wide."""
+    if (pictures := read_pictures(folder)) is None:
+        return None
+    kinds = {kind: list(alike)[:rows] for kind, alike in groupby(pictures.examples, lambda shown: shown.kind)}
+    margin, heading, pitch = 16, 28, side + 8
+    columns = 1 + max(len(example.neighbours) for example in pictures.examples)
+    height = margin + sum(heading + pitch * len(examples) for examples in kinds.values())
+    picture = Image.new("RGB", (3 * margin + pitch * columns - 8, height), "white")
+    pen, font, top = ImageDraw.Draw(picture), ImageFont.load_default(14), margin // 2
+    pen.text((2 * margin + pitch, top + 6), "Nearest neighbours, in order", colours.MUTED, font)
+    for kind, examples in kinds.items():
+        pen.text((margin, top + 6), kind.capitalize(), colours.INK, font)
+        top += heading
+        for example in examples:
+            picture.paste(_tile(example.query, side, None), (margin, top))
+            for place, shown in enumerate(example.neighbours, 1):
+                tile = _tile(shown, side, shown.label == example.query.label)
+                picture.paste(tile, (2 * margin + pitch * place, top))
+            top += pitch
+    return picture
+
+
+def _tile(shown: Thumbnail, side: int, right: bool | None) -> Image.Image:
+    """A framed thumbnail. A tick or a cross says what the colour says, for those who cannot tell it."""
+    smooth = 3  # Pillow draws lines without anti-aliasing
+    full, frame, badge = side * smooth, 3 * smooth, 17 * smooth
+    colour = {None: colours.INK, True: colours.RIGHT, False: colours.WRONG}[right]
+    image = Image.open(io.BytesIO(base64.b64decode(shown.jpeg)), formats=["JPEG"])
+    tile = ImageOps.expand(ImageOps.pad(image, (full - 2 * frame,) * 2, color="white"), frame, colour)
+    if right is not None:
+        pen = ImageDraw.Draw(tile)
+        pen.rectangle((0, 0, badge, badge), colour)
+        tick, cross = [[(4, 9), (7, 12), (13, 5)]], [[(5, 5), (12, 12)], [(12, 5), (5, 12)]]
+        for stroke in tick if right else cross:
+            pen.line([(x * smooth, y * smooth) for x, y in stroke], "white", 2 * smooth, "curve")
+    return tile.reduce(smooth)

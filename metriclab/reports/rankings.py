@@ -1,0 +1,56 @@
+"""What a sample of the queries retrieves, under the evaluator's own rules for groups and ties."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from metriclab.evaluation.metrics import Hits, map_at_r
+from metriclab.evaluation.neighbours import search
+from metriclab.evaluation.space import NEVER, Metric
+from metriclab.evaluation.task import Task
+from metriclab.runs.config import Config
+
+_FEWEST_QUERIES = 200
+_PER_TURN = 10
+_SORTING = 200  # ranking a pair costs about as much as this many more dimensions
+
+
+@dataclass(frozen=True)
+class Rankings:
+    """Every array has one entry for each sampled query, in random order."""
+
+    queries: np.ndarray  # rows of the task's queries
+    neighbours: np.ndarray  # queries × depth gallery rows, nearest first; -1 past the last
+    map_at_r: np.ndarray
+
+    @classmethod
+    def of(cls, task: Task, depth: int, products: float) -> Self:
+        """Rank as many of the scored queries as about `products` multiplications allow."""
+        space, (size, width) = task.space, task.space.gallery.shape
+        queries = _sample(task, max(_FEWEST_QUERIES, int(products / size / (width + _SORTING))))
+        depth = min(depth, size)
+        neighbours, scores = np.empty((len(task.labels), depth), np.int64), np.empty(len(task.labels))
+
+        def keep(block: np.ndarray, keys: np.ndarray) -> None:
+            rows = np.where(keys == NEVER, -1, keys & space.row_mask)
+            owner, place = np.nonzero((task.gallery_labels[rows] == task.labels[block, None]) & (rows >= 0))
+            neighbours[block] = rows[:, :depth]
+            scores[block] = map_at_r(Hits(task.relevant[block], owner, place + 1))
+
+        search(space, task.groups, queries, max(depth, int(task.relevant[queries].max())), "dense", keep)
+        return cls(queries, neighbours[queries], scores[queries])
+
+
+def metric_of(config: Config) -> Metric:
+    return config["evaluator"].get("metric", "cosine")
+
+
+def _sample(task: Task, count: int) -> np.ndarray:
+    """Scored queries. Classes take turns to give a few, so that each class in the sample can be judged."""
+    random = np.random.default_rng(0)
+    rows = random.permutation(np.flatnonzero(task.relevant))
+    classes = random.permutation(len(task.classes))[task.labels[rows]]
+    rows, classes = rows[classes.argsort(kind="stable")], np.sort(classes)
+    turns = (np.arange(len(rows)) - classes.searchsorted(classes)) // _PER_TURN
+    return random.permutation(rows[turns.argsort(kind="stable")[:count]])
