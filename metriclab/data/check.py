@@ -144,11 +144,8 @@ class Check:
             for name, images, classes in benchmark.counts
             if (found := self.counts.get(name, (0, 0))) != (images, classes)
         ]
-        return (
-            [f"Not the official {benchmark.name}, so scores are not comparable: {'; '.join(wrong)}."]
-            if wrong
-            else []
-        )
+        heading = f"Not the official {benchmark.name}, so scores are not comparable"
+        return [f"{heading}: {'; '.join(wrong)}."] if wrong else []
 
     def _describe(self, rows: list[int]) -> str:
         columns = [column for column in (self.samples.labels, self.samples.splits) if column is not None]

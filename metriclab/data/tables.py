@@ -72,12 +72,15 @@ class Table:
         Where that leaves two readings, as for 1,234, the table's other numbers decide, or it is an error.
         """
         cells = self.cells[:, self.index(column)]
-        if self.separator != ";" or self._decimal_marks == ".":
-            with suppress(ValueError):
-                return np.where(cells == "", "nan", cells).astype(float)
-        typed = [re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", c)).replace("−", "-") for c in cells]
-        point = np.array([_number(cell) for cell in typed])
-        comma = np.array([_number(cell.translate(_SWAP_MARKS)) for cell in typed])
+        with suppress(ValueError):
+            values = np.where(cells == "", "nan", cells).astype(float)
+            # Between semicolons or tabs, as spreadsheets with decimal commas save them, 1.200 may be 1200.
+            if self.separator == "," or not any("." in cell for cell in cells):
+                return values
+            if self._decimal_marks == "." or not (self._decimal_marks or self.separator == ";"):
+                return values
+        readings = {cell: _readings(cell) for cell in set(cells)}
+        point, comma = np.array([readings[cell] for cell in cells]).T
         bad_point, bad_comma = (np.isnan(values) & (cells != "") for values in (point, comma))
         if (neither := bad_point & bad_comma).any():
             raise self.error(neither, column, "is not a number. Correct it, or delete the row.")
@@ -207,6 +210,12 @@ def _first_rows(lines: list[str], separator: str) -> dict[int, list[str]]:
                 rows[start] = row
             start = reader.line_num
     return rows
+
+
+def _readings(cell: str) -> tuple[float, float]:
+    """A cell's value if the decimal mark is a point, and if it is a comma."""
+    bare = re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", cell)).replace("−", "-")
+    return _number(bare), _number(bare.translate(_SWAP_MARKS))
 
 
 def _number(cell: str) -> float:
