@@ -7,6 +7,8 @@ and gradient before they are timed. Peak memory is measured on Linux and on GPUs
 """
 
 import argparse
+import ctypes
+import platform
 import re
 import statistics
 import time
@@ -115,7 +117,7 @@ class Side:
     run: Callable[[], tuple[float, Tensor, float]]
 
     def __post_init__(self) -> None:
-        self.value, self.gradient, self.first_seconds = self.run()
+        self.value, self.gradient, _ = self.run()
         self.seconds: list[float] = []
 
     def __str__(self) -> str:
@@ -140,7 +142,8 @@ def timed(step: Step, embeddings: Tensor, labels: Tensor) -> tuple[float, Tensor
 def reset_peak(device: str) -> None:
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    elif Path("/proc/self/clear_refs").exists():
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # or what earlier rows freed would count towards this one
         Path("/proc/self/clear_refs").write_text("5")
 
 
@@ -148,9 +151,9 @@ def peak_gb(device: str) -> float:
     """The GPU's allocated memory, or the whole process's resident memory, at its highest since the reset."""
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 1e9
-    status = Path("/proc/self/status")
-    found = re.search(r"VmHWM:\s+(\d+)", status.read_text()) if status.exists() else None
-    return int(found[1]) * 1024 / 1e9 if found else float("nan")
+    if platform.libc_ver()[0] != "glibc":
+        return float("nan")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
 def compare(name: str, case: Case, data: tuple[Tensor, Tensor], options: argparse.Namespace) -> float:
@@ -174,8 +177,7 @@ def compare(name: str, case: Case, data: tuple[Tensor, Tensor], options: argpars
 
     for _ in range(3):  # in turns, so that a slow moment of the machine falls on both
         for side in sides:
-            if side.first_seconds > options.patience and options.device == "cpu":
-                side.seconds = [side.first_seconds]
+            if sum(side.seconds) > options.patience:
                 continue
             deadline = time.perf_counter() + options.seconds / 3
             side.seconds.append(side.run()[2])
@@ -225,13 +227,12 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=0.2, help="the least time spent on each side of a row"
     )
-    parser.add_argument("--patience", type=float, default=2.0, help="a call that takes longer is timed once")
+    parser.add_argument("--patience", type=float, default=1.5, help="no further turn after this many seconds")
     options = parser.parse_args()
     torch.manual_seed(0)
 
-    print(
-        f"torch {torch.__version__}, PML {pytorch_metric_learning.__version__}, {torch.get_num_threads()} threads"
-    )
+    peer_version = pytorch_metric_learning.__version__
+    print(f"torch {torch.__version__}, PML {peer_version}, {torch.get_num_threads()} threads")
     if not options.only:
         beyond_the_peer(options)
     print("\n| Loss, miner | Batch | Ours, ms | PML, ms | Faster | Ours, GB | PML, GB |\n|---|" + "--:|" * 6)
