@@ -113,6 +113,15 @@ def fractions(scores: Scores) -> list[str]:
     return [key for key, value in scores.items() if isinstance(value, float)]
 
 
+def caveats(run: Run) -> list[str]:
+    """Why the run's scores may promise too much."""
+    if run.part == "val":
+        return ["There are no test scores. Validation chose the checkpoint, so its scores flatter it."]
+    if run.metrics.get("test_classes_seen"):
+        return ["Test classes were seen in training, so these scores say nothing about new classes."]
+    return []
+
+
 def _table(runs: list[Run], swept: Sequence[str]) -> Table:
     first, part = runs[0], str(runs[0].part)
     methods = [sorted(alike, key=lambda run: run.seed) for alike in _grouped(runs, _settings_of)]
@@ -128,12 +137,7 @@ def _table(runs: list[Run], swept: Sequence[str]) -> Table:
                 f"{row.name}: in {count} of {len(row.runs)} runs, training never beat the untrained model on "
                 "validation, so that model was kept."
             )
-    if part == "val":
-        notes.append(
-            "These runs have no test scores. Validation chose their checkpoints, so it flatters them."
-        )
-    elif first.metrics.get("test_classes_seen"):
-        notes.append("Test classes were seen in training, so these scores say nothing about new classes.")
+    notes += caveats(first)
 
     data = naming.data_name(first)
     title = f"{data}: {naming.PARTS[part]} scores on {naming.part_size(first, part)}"

@@ -14,10 +14,12 @@ from metriclab.runs.folder import RunFolder, read_json
 
 Scores = dict[str, Any]
 
+_RESULTS = ("step", "val", "test", "baseline")
+
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run's records."""
+    """A run's records. Until it has finished, its step and scores are None."""
 
     path: Path
     config: Config
@@ -29,7 +31,7 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> Self:
         folder = RunFolder(path)
-        record, metrics = folder.record(), folder.metrics()
+        record, metrics = folder.record(), folder.metrics() if folder.finished else dict.fromkeys(_RESULTS)
         try:
             config = folder.config()
         except YAMLError as error:
@@ -37,7 +39,7 @@ class Run:
         for name, content, keys in [
             ("config.yaml", config, {"seed", "choices", "evaluator"}),
             ("run.json", record, {"fingerprint", "splits"}),
-            ("metrics.json", metrics, {"step", "val", "test", "baseline"}),
+            ("metrics.json", metrics, set(_RESULTS)),
         ]:
             if missing := sorted(keys - set(content) if isinstance(content, dict) else keys):
                 raise InputError(f"{path / name} is damaged: it has no '{missing[0]}'.")

@@ -14,12 +14,17 @@ _METRICS = {
     "mrr": "MRR",
     "nmi": "NMI",
     "knn_accuracy": "k-NN accuracy",
+    "lr": "Learning rate",
 }
 PARTS = {"train": "training", "val": "validation", "test": "test", "gallery": "gallery"}
 
 
 def metric_name(key: str) -> str:
     return _METRICS.get(key) or key.replace("_", " ").capitalize().replace("Tar@far", "TAR@FAR")
+
+
+def recall_ks(keys: Iterable[str]) -> list[int]:
+    return sorted(int(key.removeprefix("recall@")) for key in keys if key.startswith("recall@"))
 
 
 def data_name(run: Run) -> str:
@@ -46,6 +51,11 @@ def as_typed(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def typed_settings(run: Run) -> dict[str, str]:
+    """The settings that a user can type, with values as they would be typed."""
+    return {key: as_typed(value) for key, value in run.settings.items() if "._" not in key and value != {}}
 
 
 def varying(runs: Sequence[Run], keys: Iterable[str] | None = None) -> list[str]:

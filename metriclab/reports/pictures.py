@@ -117,7 +117,7 @@ def _jpeg(samples: Samples, row: int) -> str:
     image, file = samples.image(row), io.BytesIO()
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     image.info.clear()  # a photo's comments and colour profile would go into the file
-    image.save(file, "JPEG", quality=80 if max(image.size) == _THUMBNAIL else 92, optimize=True)
+    image.save(file, "JPEG", quality=80, optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
 

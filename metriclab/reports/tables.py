@@ -2,12 +2,13 @@
 
 import re
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.cells import cell_len
 
 from metriclab.reports.comparison import RANKED_BY, Comparison, Estimate, Row, Table
-from metriclab.reports.naming import metric_name
+from metriclab.reports.naming import metric_name, recall_ks
 from metriclab.spreadsheets import write_csv
 
 _LATEX = str.maketrans(
@@ -31,17 +32,19 @@ def percent(estimate: Estimate, signed: bool = False) -> str:
     return mean if estimate.margin is None else f"{mean} ± {100 * estimate.margin:.2f}"
 
 
-def headline_metrics(table: Table) -> list[str]:
-    recalls = [key for key in table.metrics if key.startswith("recall@")]
-    return [*sorted(recalls, key=lambda key: int(key.partition("@")[2]))[:1], RANKED_BY]
+def headline_metrics(keys: Iterable[str]) -> list[str]:
+    return [*(f"recall@{k}" for k in recall_ks(keys)[:1]), RANKED_BY]
 
 
 def legend(comparison: Comparison) -> str:
+    seeds = [len(row.runs) for table in comparison.tables for row in table.rows]
+    difference = f'"From best" is the difference in {metric_name(RANKED_BY)}'
+    if max(seeds, default=0) < 2:
+        return f"Scores are in %. {difference}. To tell it from noise, train more seeds." if seeds else ""
     return (
-        "Scores are in %: the mean over seeds ± its 95% interval. "
-        f'"From best" is the difference in {metric_name(RANKED_BY)}, paired by seed; '
+        f"Scores are in %: the mean over seeds ± its 95% interval. {difference}, paired by seed; "
         "it is within noise if its interval includes 0."
-    ) * bool(comparison.tables)
+    )
 
 
 def as_text(comparison: Comparison) -> str:
@@ -101,7 +104,7 @@ def write_spreadsheet(comparison: Comparison, path: Path) -> None:
 
 
 def _cells(table: Table) -> list[list[str]]:
-    metrics = headline_metrics(table)
+    metrics = headline_metrics(table.metrics)
     cells = [["Run", "Seeds", *map(metric_name, metrics), "From best", "Verdict"]]
     for row in table.rows:
         scores = [percent(row.estimate(key)) for key in metrics]

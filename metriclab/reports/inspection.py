@@ -1,0 +1,103 @@
+"""A look inside a run's stored embeddings: distances, confusions and a map. Each works on a sample."""
+
+from collections import Counter
+from dataclasses import dataclass
+from zipfile import BadZipFile
+
+import numpy as np
+
+from metriclab.errors import InputError
+from metriclab.evaluation.space import Space
+from metriclab.evaluation.task import Task
+from metriclab.reports.finding import Run
+from metriclab.reports.rankings import Rankings, metric_of
+from metriclab.runs.folder import RunFolder
+
+_PAIRS = 40_000
+_PRODUCTS = 5e10  # enough for every query of CUB and Cars
+_POINTS = 480
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`count` of the `queries` ranked in class `label` have a nearest neighbour in class `other`."""
+
+    label: str
+    other: str
+    count: int
+    queries: int
+
+
+@dataclass(frozen=True)
+class MappedClass:
+    label: str
+    paths: list[str]
+    places: np.ndarray  # points × 2, within 0..1
+
+
+def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
+    """The retrieval task behind the run's scores, and the paths of the rows that it searches."""
+    folder = RunFolder(run.path)
+    parts = ["test", "gallery"] if run.part == "test" and "gallery" in run.record["splits"] else [run.part]
+    if run.part is None or not all(folder.embeddings_file(str(part)).is_file() for part in parts):
+        return None
+    sides = []
+    for path in (folder.embeddings_file(str(part)) for part in parts):
+        try:
+            with path.open("rb") as file:
+                sides.append(dict(np.load(file)))
+        except (BadZipFile, EOFError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {error}. Delete it for a report without it.") from error
+    ours, theirs = sides[0], sides[1] if len(sides) > 1 else {}
+    space = Space.of(ours["embeddings"], theirs.get("embeddings"), metric_of(run.config))
+    task = Task.of(space, ours["labels"], theirs.get("labels"), ours.get("groups"), theirs.get("groups"))
+    return task, sides[-1]["paths"]
+
+
+def pair_distances(task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """Euclidean distances from random queries to right answers, and to wrong ones."""
+    random, space = np.random.default_rng(0), task.space
+    queries = random.choice(np.flatnonzero(task.relevant), _PAIRS)
+    labels, order = task.labels[queries], task.gallery_labels.argsort(kind="stable")
+    first, last = (task.gallery_labels[order].searchsorted(labels, side) for side in ("left", "right"))
+
+    def measure(rows: np.ndarray, right: bool) -> np.ndarray:
+        apart = task.groups.queries[queries] != task.groups.gallery[rows]
+        kept = apart & ((task.gallery_labels[rows] == labels) == right)
+        return np.sqrt(2 * space.pair_distances(queries[kept], rows[kept])) * space.scale
+
+    return measure(order[random.integers(first, last)], True), measure(random.choice(order, _PAIRS), False)
+
+
+def confusions(task: Task, count: int) -> tuple[list[Confusion], int]:
+    """The commonest mistakes of the nearest neighbour, and the number of queries that were ranked."""
+    rankings = Rankings.of(task, 1, _PRODUCTS)
+    labels, found = task.labels[rankings.queries], task.gallery_labels[rankings.neighbours[:, 0]]
+    sizes = np.bincount(labels).tolist()
+    mistakes = Counter(zip(labels[labels != found].tolist(), found[labels != found].tolist(), strict=True))
+    worst = sorted(mistakes, key=lambda pair: (-mistakes[pair], sizes[pair[0]], pair))[:count]
+    names = task.classes
+    return [Confusion(names[a], names[b], mistakes[a, b], sizes[a]) for a, b in worst], len(labels)
+
+
+def embedding_map(task: Task, paths: np.ndarray, count: int) -> list[MappedClass]:
+    """t-SNE of up to `count` random classes of the searched rows. Classes of one row come last."""
+    from sklearn.manifold import TSNE
+
+    random, sizes = np.random.default_rng(0), np.bincount(task.gallery_labels)
+    chosen = sorted(random.permutation(np.flatnonzero(sizes)), key=lambda label: sizes[label] == 1)[:count]
+    members = {
+        label: random.permutation(np.flatnonzero(task.gallery_labels == label))[: _POINTS // len(chosen)]
+        for label in sorted(chosen, key=lambda label: task.classes[label])
+    }
+    points = task.space.gallery[np.concatenate(list(members.values()))]
+    if len(points) < 4:
+        return []
+    perplexity = min(30, (len(points) - 1) / 3)
+    places = TSNE(perplexity=perplexity, init="random", max_iter=600, random_state=0).fit_transform(points)
+    places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-9)
+    parts = np.split(places, np.cumsum([len(rows) for rows in members.values()])[:-1])
+    return [
+        MappedClass(task.classes[label], paths[rows].tolist(), part)
+        for (label, rows), part in zip(members.items(), parts, strict=True)
+    ]

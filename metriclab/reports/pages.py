@@ -1,0 +1,96 @@
+"""The two HTML pages. Each is one file, with no script and nothing to fetch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from metriclab.errors import InputError
+from metriclab.reports import colours, inspection, naming, plots, tables
+from metriclab.reports.comparison import RANKED_BY, Comparison, Table, caveats, fractions
+from metriclab.reports.finding import Run
+from metriclab.reports.pictures import read_pictures
+from metriclab.runs.folder import RunFolder
+
+_CONFUSIONS = 10
+
+
+def run_page(path: Path) -> str:
+    """One run's page. Whatever the run does not hold, or not yet, is left out."""
+    run, folder = Run.read(path), RunFolder(path)
+    shown: dict[str, Any] = {"finished": folder.finished, "pictures": read_pictures(folder), "inside": None}
+    if naming.recall_ks(run.scores):
+        shown["recall"] = plots.recall(run.scores, run.metrics["baseline"])
+    if stored := inspection.stored_task(run):
+        task, paths = stored
+        confusions, ranked = inspection.confusions(task, _CONFUSIONS)
+        shown["inside"] = {
+            "distances": plots.distances(*inspection.pair_distances(task)),
+            "mapped": inspection.embedding_map(task, paths, len(colours.CLASSES)),
+            "classes": len(np.unique(task.gallery_labels)),
+            "confusions": confusions,
+            "ranked": ranked,
+        }
+    return _render("run.html", run=run, name=path.resolve().name, **shown, **_curves(run, folder))
+
+
+def comparison_page(comparison: Comparison) -> str:
+    return _render("comparison.html", comparison=comparison, scale=_scale)
+
+
+def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
+    try:
+        rows = folder.curves() if folder.curves_file.is_file() else []
+        series: dict[str, tuple[list[float], list[float]]] = {}
+        for row in rows:
+            for name, value in row.items():
+                steps, values = series.setdefault(name, ([], []))
+                steps.append(row["step"])
+                values.append(value)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{folder.curves_file} is damaged. Delete it for a report without it.") from error
+    keys = tables.headline_metrics([name.removeprefix("val/") for name in series])
+    scores = {naming.metric_name(key): series[f"val/{key}"] for key in keys if f"val/{key}" in series}
+    training = {name.removeprefix("train/"): its for name, its in series.items() if name.startswith("train/")}
+    loss = training.pop("loss", None)
+    return {
+        "last_step": int(rows[-1]["step"]) if rows else 0,
+        "validation": scores and plots.validation(scores, run.metrics["step"]),
+        "loss": loss and plots.curve(loss),
+        "curves": {name: plots.small_curve(its) for name, its in training.items()},
+    }
+
+
+def _scale(table: Table) -> Callable[[float], str]:
+    """Places a score along the table's strip, which spans every seed's value."""
+    values = [value for row in table.rows for value in row.values(RANKED_BY).values()]
+    middle, span = (max(values) + min(values)) / 2, max(max(values) - min(values), 0.01)
+    return lambda value: f"{np.clip(50 + 80 * (value - middle) / span, 0, 100):.1f}%"
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("metriclab.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        colours=colours,
+        naming=naming,
+        tables=tables,
+        caveats=caveats,
+        fractions=fractions,
+        median=np.median,
+        RANKED_BY=RANKED_BY,
+    )
+    environment.filters.update(
+        percent=lambda value: f"{100 * value:.1f}",
+        points=lambda value: f"{100 * value:+.1f}".replace("-", "−"),
+        commas="{:,}".format,
+        metric=naming.metric_name,
+    )
+    return environment.get_template(template).render(values)
