@@ -43,7 +43,7 @@ SIZES = {
     "inshop": Size(26_830, 3_985, queries=14_218, calls=2),
     "sop": Size(60_502, 11_316),
     "six-classes": Size(120_000, 6, noise=4.0),
-    "sop-x10": Size(605_020, 113_160),
+    **{f"sop-x{times}": Size(60_502 * times, 11_316 * times) for times in (2, 4, 10)},
 }
 
 

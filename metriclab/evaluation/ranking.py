@@ -11,6 +11,7 @@ from metriclab.evaluation.neighbours import Search, search
 from metriclab.evaluation.space import NEVER
 from metriclab.evaluation.tally import Tally, measure_bars
 from metriclab.evaluation.task import Task
+from metriclab.evaluation.tiles import Tiles
 
 Route = Literal[Search, "tiled"]
 Keep = Callable[[np.ndarray, Hits], None]
@@ -18,8 +19,6 @@ Keep = Callable[[np.ndarray, Hits], None]
 _TILE = 1200  # not a power of two, whose columns would collide in the cache
 _TILED_FROM = 2000**2  # pairs
 _HELD_BARS = 2**24  # 200 MB
-_MOST_BARS = 2000  # for one query, since every tile revisits them
-_ROWS_PER_BAR = 16  # with fewer gallery rows for each right answer, sorting them all beats counting
 
 
 def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
@@ -45,19 +44,26 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
         search(space, task.groups, np.flatnonzero(depths), int(depths.max()), route, keep_lists)
 
 
+def _worth_counting(relevant: np.ndarray, depths: np.ndarray, size: int) -> np.ndarray:
+    """For each query: whether counting is likely to beat sorting its whole row of distances."""
+    light = relevant <= min(size // 16, 2000)  # every tile revisits the bars
+    # Deep in the ranking only the worst bar discards rows, and the worst of many discards few.
+    return light & ((depths <= size // 8) | (relevant <= 16))
+
+
 def _count_in_tiles(task: Task, depths: np.ndarray, keep: Keep) -> np.ndarray:
     """Stream float32 tiles past the tallies. Returns the queries done: not those in huge classes or ties."""
-    space, size = task.space, len(task.space.gallery)
-    depths = np.where(task.relevant <= min(size // _ROWS_PER_BAR, _MOST_BARS), depths, 0)
+    tiles, size = Tiles(task.space), len(task.space.gallery)
+    depths = np.where(_worth_counting(task.relevant, depths, size), depths, 0)
     queries, lengths = np.arange(len(depths)), np.where(depths > 0, task.relevant, 0) + 1
     parts, columns = list(blocks(len(depths), _TILE)), list(blocks(size, _TILE))
 
     def begin(index: int, bars: np.ndarray) -> Tally:
         part = parts[index]
-        tally = Tally(task, part, depths[part], lengths[part], bars)
+        tally = Tally(task, tiles, part, depths[part], lengths[part], bars)
         if tally.depths.any():
             first = columns[index % len(columns)]  # in sorted data, the likeliest to hold near rows
-            tile = space.closeness(tally.part, first)
+            tile = tiles.closeness(tally.part, first)
             tally.open_with(tile)
             tally.add(tile, first.start)
         return tally
@@ -71,18 +77,18 @@ def _count_in_tiles(task: Task, depths: np.ndarray, keep: Keep) -> np.ndarray:
         tally = begin(index, measure_bars(task, queries[parts[index]], lengths[parts[index]]))
         for other, rows in enumerate(columns):
             if other != index % len(columns) and tally.depths.any():
-                tally.add(space.closeness(tally.part, rows), rows.start)
+                tally.add(tiles.closeness(tally.part, rows), rows.start)
         return finish(tally)
 
     def both_ways(index: int) -> None:
         ours = tallies[index]
         for theirs in tallies[index + 1 :]:
             if ours.depths.any() or theirs.depths.any():
-                tile = space.closeness(ours.part, theirs.part)
+                tile = tiles.closeness(ours.part, theirs.part)
                 ours.add(tile, theirs.part.start)
                 theirs.add(tile, ours.part.start, mirrored=True)
 
-    if not space.leave_one_out or lengths.sum() > _HELD_BARS:
+    if not task.space.leave_one_out or lengths.sum() > _HELD_BARS:
         return np.concatenate(in_threads(one_way, range(len(parts))))
     bars = np.split(measure_bars(task, queries, lengths), lengths.cumsum()[_TILE - 1 :: _TILE])
     tallies = in_threads(lambda index: begin(index, bars[index]), range(len(parts)))

@@ -65,19 +65,6 @@ class Space:
     def row_mask(self) -> int:
         return (1 << len(self.gallery).bit_length()) - 1
 
-    @property
-    def ceiling(self) -> float:
-        """The closeness at distance 0."""
-        return 1.0 if self.metric == "cosine" else 0.0
-
-    def closeness(self, queries: slice, rows: slice) -> np.ndarray:
-        """`ceiling` − distance in float32, which for cosine is one matrix product and nothing more."""
-        tile = self.queries[queries] @ self.gallery[rows].T
-        if self.metric == "euclidean":
-            tile -= self.query_halves[queries, None].astype(np.float32)
-            tile -= self.gallery_halves[rows].astype(np.float32)
-        return tile
-
     def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Exact distances from each of `queries` to each of the gallery's `rows` (default: all)."""
         left = -self.queries[queries].astype(np.float64)
@@ -106,18 +93,30 @@ class Space:
 
     def slack(self, queries: np.ndarray, distances: np.ndarray) -> np.ndarray | float:
         """A bound on the error of `distances` from `queries` that were computed in float32."""
-        rounding = (self.gallery.shape[1] + 16) * 2.0**-24
         if self.metric == "cosine":
-            return rounding
+            return self._rounding
+        return self.slack_about(self.query_halves[queries], distances)
+
+    def slack_about(self, halves: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        """The same for queries with h = `halves`, where the gallery rows' lengths are not known."""
         # The error is at most rounding × (h_q + h_g), and h_g ≤ 2 (h_q + distance). The last term covers
         # underflow.
-        return rounding * (3 * self.query_halves[queries] + 2 * distances + 2.0**-100)
+        return self._rounding * (3 * halves + 2 * distances + 2.0**-100)
+
+    @property
+    def _rounding(self) -> float:
+        return (self.gallery.shape[1] + 16) * 2.0**-24
 
     def scores(self, distances: np.ndarray) -> np.ndarray:
         """`distances` in the caller's terms: cosine similarities, or Euclidean distances."""
         if self.metric == "cosine":
             return np.maximum(1 - distances, -1)
         return np.sqrt(2 * distances) * self.scale
+
+
+def sorted_sample(matrix: np.ndarray) -> np.ndarray:
+    """Up to 256 evenly spaced rows, with each column sorted: its quantiles."""
+    return np.sort(matrix[:: 1 + len(matrix) // 256].astype(np.float64), axis=0)
 
 
 def _peaks(matrix: np.ndarray) -> np.ndarray:
@@ -161,6 +160,6 @@ def _origin(gallery: np.ndarray) -> np.ndarray:
 
     Its coordinates are values from the data, so that whole numbers stay whole and their ties exact.
     """
-    sample = np.sort(gallery[:: 1 + len(gallery) // 256].astype(np.float64), axis=0)
+    sample = sorted_sample(gallery)
     low, middle, high = sample[[len(sample) // 20, len(sample) // 2, -1 - len(sample) // 20]]
     return np.where(np.abs(middle) > high - low, middle, 0.0)

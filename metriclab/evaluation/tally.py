@@ -13,6 +13,7 @@ from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.metrics import Hits
 from metriclab.evaluation.space import NEVER
 from metriclab.evaluation.task import Task
+from metriclab.evaluation.tiles import Tiles
 
 # Measuring a pair again costs about as much as placing this many rows among the bars.
 _MEASURE_COST = 12
@@ -42,10 +43,10 @@ class Tally:
     """The counts for one block of queries. Query i owns the slots from starts[i] to ends[i]."""
 
     def __init__(
-        self, task: Task, part: slice, depths: np.ndarray, lengths: np.ndarray, bars: np.ndarray
+        self, task: Task, tiles: Tiles, part: slice, depths: np.ndarray, lengths: np.ndarray, bars: np.ndarray
     ) -> None:
         """Count to each query's depth, where 0 is not at all. `bars` is from `measure_bars`."""
-        self.task, self.part, self.lengths, self.bars = task, part, lengths, bars
+        self.task, self.tiles, self.part, self.lengths, self.bars = task, tiles, part, lengths, bars
         self.queries = np.arange(part.start, part.stop)
         self.depths = depths.copy()
         self.ends = lengths.cumsum() - 1
@@ -61,8 +62,8 @@ class Tally:
         """Raise the floors ahead of the first tile: what lies beyond the depth in it does so overall."""
         depth = int((self.depths + self.task.groups.sizes[self.part]).max())
         if 2 * depth < tile.shape[1]:
-            edge = self.task.space.ceiling - np.partition(tile, -depth)[:, -depth].astype(np.float64)
-            self._raise_to(edge + self.task.space.slack(self.queries, edge))
+            edge = self.tiles.distances(np.partition(tile, -depth)[:, -depth])
+            self._raise_to(edge + self.tiles.slack(self.queries, edge))
 
     def add(self, tile: np.ndarray, first_row: int, mirrored: bool = False) -> None:
         """Count a tile of closeness: queries × gallery rows from `first_row`, or the reverse if mirrored."""
@@ -90,8 +91,8 @@ class Tally:
             & (task.groups.queries[queries] != task.groups.gallery[rows])
         )
         owners, queries, rows = owners[wrong], queries[wrong], rows[wrong]
-        distances = space.ceiling - closeness[wrong].astype(np.float64)
-        slack = space.slack(queries, distances)
+        distances = self.tiles.distances(closeness[wrong])
+        slack = self.tiles.slack(queries, distances)
         slots = self._slots(owners, (distances - slack).view(np.int64))
         close = np.flatnonzero(self.bars[slots] <= (distances + slack).view(np.int64))
 
@@ -127,6 +128,5 @@ class Tally:
         self.floors[~live] = np.inf
 
     def _raise_to(self, distances: np.ndarray) -> None:
-        space = self.task.space
-        floors = space.ceiling - distances - space.slack(self.queries, distances)
+        floors = self.tiles.ceiling - distances - self.tiles.slack(self.queries, distances)
         np.maximum(self.floors, floors, out=self.floors)

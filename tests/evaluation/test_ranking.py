@@ -122,22 +122,27 @@ def test_galleries_groups_and_whole_rankings_match_a_plain_loop(setup, extras, m
 
 @pytest.mark.parametrize("route", ["faiss", "tiled", "one-way", "torch"], indirect=True)
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("spread", [1e-1, 1e-2, 1e-4, 1e-6])
-def test_routes_agree_bit_for_bit_where_float32_cannot_tell_rows_apart(spread, metric, route, monkeypatch):
+@pytest.mark.parametrize(
+    ("spread", "offset"), [(1e-2, 0), (1e-4, 0), (1e-6, 0), (0.1, 3), (0.1, 1e3), (1, 1e5)]
+)
+def test_routes_agree_bit_for_bit_on_near_ties(spread, offset, metric, route, monkeypatch):
     monkeypatch.setattr(tally, "_MEASURE_COST", 0)
     random = np.random.default_rng(2)
     knots = random.integers(30, size=600)
-    vectors = random.normal(size=(30, 200))[knots] + spread * random.normal(size=(600, 200))
+    vectors = random.normal(size=(30, 200))[knots] + spread * random.normal(size=(600, 200)) + offset
     labels = knots * 3 + random.integers(3, size=600)
     expected = evaluate(vectors, labels, metric=metric, route="dense", per_query=True)
     assert evaluate(vectors, labels, metric=metric, route=route, per_query=True) == expected
 
 
-@pytest.mark.parametrize("route", ["faiss", "tiled", "one-way"], indirect=True)
-def test_fast_routes_settle_ordinary_data_without_the_dense_search(route, monkeypatch):
+@pytest.mark.parametrize(
+    ("route", "offset"), [("faiss", 0), ("one-way", 0), ("tiled", 0), ("tiled", 200)], indirect=["route"]
+)
+def test_fast_routes_settle_ordinary_data_without_the_dense_search(route, offset, monkeypatch):
     left = []
     monkeypatch.setattr(neighbours, "_search_dense", lambda space, groups, queries, *_: left.extend(queries))
-    assert evaluate(*awkward("sorted", "cosine"), route=route)["map@r"] > 0.3
+    vectors, labels = awkward("sorted", "cosine")
+    assert evaluate(vectors + offset, labels, route=route)["map@r"] > 0.3
     assert left == []
 
 

@@ -1,0 +1,54 @@
+"""Distances estimated in float32, a tile at a time, with a bound on their error."""
+
+import numpy as np
+
+from metriclab.evaluation.blocks import blocks
+from metriclab.evaluation.space import Space, sorted_sample
+
+
+class Tiles:
+    """A tile holds *closeness*, `ceiling` − distance. For most cosine data that is the bare matrix product.
+
+    Rounding errors grow with the vectors' lengths, so other data are measured from their centre c:
+    distance = a_q + a_g − (q − c)·(g − c). That keeps the bound tight even for an untrained network's
+    embeddings, which all point nearly the same way.
+    """
+
+    def __init__(self, space: Space) -> None:
+        sample = sorted_sample(space.gallery)
+        self.space, self.centre = space, sample[len(sample) // 2].astype(np.float32)
+        self.centred = space.metric == "euclidean" or self.centre @ self.centre > 0.5
+        self.ceiling = 0.0 if self.centred else 1.0
+        if self.centred:
+            self.query_terms = self.gallery_terms = self._terms(space.queries, space.query_halves)
+            if not space.leave_one_out:
+                self.gallery_terms = self._terms(space.gallery, space.gallery_halves)
+
+    def closeness(self, queries: slice, rows: slice) -> np.ndarray:
+        if not self.centred:
+            return self.space.queries[queries] @ self.space.gallery[rows].T
+        tile = (self.space.queries[queries] - self.centre) @ (self.space.gallery[rows] - self.centre).T
+        tile -= self.query_terms[queries, None]
+        tile -= self.gallery_terms[rows]
+        return tile
+
+    def distances(self, closeness: np.ndarray) -> np.ndarray:
+        return np.maximum(self.ceiling - closeness.astype(np.float64), 0)
+
+    def slack(self, queries: np.ndarray, distances: np.ndarray) -> np.ndarray | float:
+        """A bound on the error of `distances` from `queries`."""
+        if not self.centred:
+            return self.space.slack(queries, distances)
+        # The second term covers unit vectors that are not quite of length 1, and float64's own rounding.
+        halves = self.query_terms[queries] + 2.0**-16 * self.space.query_halves[queries]
+        return self.space.slack_about(halves, distances)
+
+    def _terms(self, vectors: np.ndarray, halves: np.ndarray) -> np.ndarray:
+        """a = ½‖x − c‖² + h − ½‖x‖² for each row x."""
+        terms = np.empty(len(vectors), np.float32)
+        for part in blocks(len(vectors), 128):
+            block = vectors[part].astype(np.float64)
+            excess = halves[part] - np.vecdot(block, block) / 2
+            block -= self.centre
+            terms[part] = np.vecdot(block, block) / 2 + excess
+        return terms
