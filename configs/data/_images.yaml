@@ -1,6 +1,6 @@
 # What all image data sets share.
 image_size: auto  # what the backbone expects, up to 224, but no more than the photos have
-resize: crop  # the centre, as the weights expect; or squash, for the whole picture
+resize: squash  # the whole picture; or crop, for the centre square that the weights were tested on
 skip_broken: false
 cache_features: true  # keep what the untrained backbone gives on disk
 augmentation:

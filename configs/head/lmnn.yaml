@@ -2,6 +2,7 @@
 defaults: [linear, _self_]
 
 _target_: metriclab.models.heads.LMNNHead
+fit_images: null
 n_neighbors: 3
 mu: 0.5
-max_iter: 20
+max_iter: 4  # more fits the training classes better, and unseen ones worse

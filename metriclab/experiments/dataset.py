@@ -23,7 +23,7 @@ class DataSettings:
     split_seed: int = 0
     fold: int = 0
     image_size: int | Literal["auto"] = "auto"
-    resize: Literal["crop", "squash"] = "crop"
+    resize: Literal["crop", "squash"] = "squash"
     augmentation: Augmentation | None = None
     cache_features: bool = True
     skip_broken: bool = False

@@ -27,6 +27,13 @@ from metriclab.training.module import MetricModule, weights_of
 from metriclab.training.ranks import Rank
 from metriclab.training.supervisor import Best, Listener, Scores, Supervisor
 
+
+def _untrained_features(cache: FeatureCache | None, samples: Samples, name: str) -> Tensor:
+    if cache is None:
+        return torch.tensor(samples.vectors, dtype=torch.float32)
+    return cache.features(samples, f"Embedding {name} images with the untrained backbone")
+
+
 PASSES = 8  # over the training images, when `trainer.max_steps` is `auto`
 
 
@@ -87,7 +94,11 @@ class Experiment:
 
             model.encoder.network = convert_sync_batchnorm(model.encoder.network)
         model.to(rank.device)
-        self._embed_untrained(resuming=rank.first_does(folder.checkpoint.exists))
+        cache = model.encoder and FeatureCache(model.encoder, rank, recipe.data.cache_features)
+        wanted = {"train": self.on_features, "val": True}
+        for name, part in self.parts.items():
+            if wanted.get(name, recipe.run.score_test):
+                self._features[name] = _untrained_features(cache, part, name)
         untrained = Embedder(model.encoder, Head(model.head.width, None))
         untrained_weights = weights_of(untrained)
 
@@ -120,12 +131,14 @@ class Experiment:
         with reporting_to(recipe.dashboard if rank.is_first else None, folder, module.step) as log:
             supervisor.listeners = [log, *listeners]
             if not supervisor.resumed:
-                if recipe.head.fitted and not self.inherits_head:
-                    recipe.head.fit(model.head, self._features["train"], torch.from_numpy(self.labels))
-                baseline = (
-                    self._score("val", untrained.head(self._features["val"])) if "val" in self.parts else None
-                )
-                supervisor.begin(baseline, fitted=recipe.head.fitted or self.inherits_head)
+                baseline = start = None
+                fitted = self.inherits_head or self._fit_head(cache)
+                if "val" in self.parts:
+                    features = self._features["val"]
+                    baseline = self._score("val", untrained.head(features))
+                    with torch.no_grad():
+                        start = self._score("val", model.head(features.to(rank.device))) if fitted else None
+                supervisor.begin(baseline, start)
             best = supervisor.fit(trainer)
             if best.weights is None:
                 untrained.load_state_dict(untrained_weights)
@@ -133,17 +146,20 @@ class Experiment:
                 self.network.load_state_dict(best.weights)
             self._finish(folder, best, model if best.weights else untrained, untrained.head)
 
-    def _embed_untrained(self, resuming: bool) -> None:
-        """Keep the features of the backbone as it came, for each part that will need them."""
-        encoder, recipe = self.model.encoder, self.recipe
-        wanted = {"train": self.on_features or (recipe.head.fitted and not resuming), "val": True}
-        cache = encoder and FeatureCache(encoder, self.rank, recipe.data.cache_features)
-        for name, part in self.parts.items():
-            if wanted.get(name, recipe.run.score_test):
-                title = f"Embedding {name} images with the untrained backbone"
-                self._features[name] = (
-                    cache.features(part, title) if cache else torch.tensor(part.vectors, dtype=torch.float32)
-                )
+    def _fit_head(self, cache: FeatureCache | None) -> bool:
+        head, backbone, total = self.recipe.head, self.recipe.backbone, len(self.labels)
+        # The features of a network that learns from scratch say nothing of what they will be.
+        if head.fit_images == 0 or (
+            head.fit_images and backbone and backbone.from_scratch and not backbone.frozen
+        ):
+            return False
+        rows = np.linspace(0, total - 1, min(head.fit_images or total, total)).astype(int)
+        if "train" in self._features:
+            features = self._features["train"][rows]
+        else:
+            features = _untrained_features(cache, self.splits.train.take(rows), "train")
+        head.fit(self.model.head, features, torch.from_numpy(self.labels[rows]))
+        return True
 
     def _inputs(self, part: str) -> Inputs:
         if self.on_features or self.model.encoder is None:

@@ -1,7 +1,7 @@
 """How a head's projection starts: at random, or fitted to the backbone's features."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,21 +14,25 @@ from metriclab.models.pooling import Pooling
 
 @dataclass(frozen=True)
 class LinearHead:
-    """Starts as a random rotation, which keeps the backbone's distances as far as `dim` allows."""
+    """Starts by centring the features, and then turns them by a random rotation.
+
+    Features after a ReLU share a large mean, which squeezes all distances together and hides them from a
+    loss's margins. The mean is taken over `fit_images` training images: all for None, and none for 0.
+    """
 
     pooling: Pooling = "native"
     dim: int | Literal["auto"] = "auto"
     frozen: bool = False
-    fitted: ClassVar[bool] = False
+    fit_images: int | None = 512
 
     def __post_init__(self) -> None:
         if self.dim != "auto" and self.dim < 2:
             raise InputError(f"head.dim must be 2 or more, not {self.dim}.")
+        if self.fit_images is not None and self.fit_images < 0:
+            raise InputError(f"head.fit_images must be 0 or more, or null for all, not {self.fit_images}.")
 
     def create(self, width: int) -> Head:
         head = Head(width, min(width, 512) if self.dim == "auto" else self.dim)
-        if self.fitted and head.dim > width:
-            raise InputError(f"head.dim={head.dim} cannot be fitted to features of only {width} dimensions.")
         assert head.projection is not None
         nn.init.orthogonal_(head.projection.weight)
         nn.init.zeros_(head.projection.bias)
@@ -39,17 +43,17 @@ class LinearHead:
         """Set the projection from training features (N × width) and their labels (0..C-1)."""
         features = nn.functional.normalize(features.double(), dim=1)
         mean = features.mean(0)
-        matrix = self.matrix(features - mean, labels, head.dim)
+        assert head.projection is not None
+        matrix = self.matrix(features - mean, labels, head.projection.weight.cpu().double())
         matrix = (
             matrix * head.dim**0.5 / matrix.norm()
         )  # a rotation's size, so that learning rates carry over
-        assert head.projection is not None
         head.projection.weight.copy_(matrix)
         head.projection.bias.copy_(-matrix @ mean)
 
-    def matrix(self, centred: Tensor, labels: Tensor, dim: int) -> Tensor:
-        """The dim × width projection of centred features."""
-        return _principal_axes(centred, dim)
+    def matrix(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
+        """The dim × width projection of centred features, in place of the random `rotation`."""
+        return rotation
 
 
 @dataclass(frozen=True)
@@ -57,15 +61,14 @@ class WhiteningHead(LinearHead):
     """Whitens by the within-class covariance plus `shrinkage` times its mean eigenvalue."""
 
     shrinkage: float = 0.1
-    fitted: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.shrinkage <= 0:
             raise InputError(f"head.shrinkage must be above 0, not {self.shrinkage}.")
 
-    def matrix(self, centred: Tensor, labels: Tensor, dim: int) -> Tensor:
-        sizes = labels.bincount()
+    def matrix(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
+        sizes = labels.bincount().clamp_min(1)
         means = (
             centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, labels, centred) / sizes[:, None]
         )
@@ -74,7 +77,9 @@ class WhiteningHead(LinearHead):
         if variances.mean() <= 0:
             raise InputError("head=whitening needs classes with two or more different images.")
         whiten = (axes / (variances.clamp_min(0) + self.shrinkage * variances.mean()).sqrt()).T
-        return _principal_axes(centred @ whiten.T, dim) @ whiten
+        white = centred @ whiten.T
+        widest_first = torch.linalg.eigh(white.T @ white).eigenvectors.flip(1).T
+        return widest_first[: _fitted_dim(rotation)] @ whiten
 
 
 @dataclass(frozen=True)
@@ -83,17 +88,20 @@ class LMNNHead(LinearHead):
 
     n_neighbors: int = 3
     mu: float = 0.5
-    max_iter: int = 20
-    fitted: ClassVar[bool] = True
+    max_iter: int = 4  # a converged map fits the training classes too well to serve unseen ones
 
-    def matrix(self, centred: Tensor, labels: Tensor, dim: int) -> Tensor:
+    def matrix(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
         from metriclab.estimators import LMNN
 
+        dim = _fitted_dim(rotation)
         solver = LMNN(self.n_neighbors, mu=self.mu, n_components=dim, max_iter=self.max_iter, random_state=0)
         return torch.from_numpy(
             np.asarray(solver.fit(centred.numpy(), labels.numpy()).components_, np.float64)
         )
 
 
-def _principal_axes(centred: Tensor, dim: int) -> Tensor:
-    return torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :dim].T
+def _fitted_dim(rotation: Tensor) -> int:
+    dim, width = rotation.shape
+    if dim > width:
+        raise InputError(f"head.dim={dim} cannot be fitted to features of only {width} dimensions.")
+    return dim

@@ -61,12 +61,12 @@ class Supervisor(Callback):
             Curves(folder.curves_file, (self.resumed or {}).get("curves", ())) if self.rank.is_first else None
         )
 
-    def begin(self, baseline: Scores | None, fitted: bool) -> None:
-        """Set the score to beat: the baseline's or, if better, that of a start that is already fitted."""
-        self.best, scores = Best(0, baseline, None), baseline
-        if fitted and self.validate:
-            scores = self._validate()
-        self._log({"step": 0} | _prefixed("val", scores or {}))
+    def begin(self, baseline: Scores | None, start: Scores | None) -> None:
+        """Set the validation score to beat: the baseline's or, if better, that of a fitted start."""
+        self.best = Best(0, baseline, None)
+        if start:
+            self._consider(start)
+        self._log({"step": 0} | _prefixed("val", start or baseline or {}))
 
     def fit(self, trainer: Trainer) -> Best:
         module = self.module
@@ -110,7 +110,7 @@ class Supervisor(Callback):
             row = {"step": step} | self._measure(trainer)
             if milestone:
                 self.health.require_finite(step, module)
-                row |= _prefixed("val", self._validate() if self.validate else {})
+                row |= _prefixed("val", self._consider(self.validate(step)) if self.validate else {})
                 self._announce(row)
             self._log(row)
 
@@ -131,9 +131,8 @@ class Supervisor(Callback):
         self.health.look(self.module.step, batch.embeddings, values["usable_anchors"])
         return _prefixed("train", values | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
 
-    def _validate(self) -> Scores:
-        assert self.validate and self.best.scores
-        scores = self.validate(self.module.step)
+    def _consider(self, scores: Scores) -> Scores:
+        assert self.best.scores
         if scores["map@r"] > self.best.scores["map@r"]:
             self.best = Best(self.module.step, scores, weights_of(self.module.network))
         return scores
