@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclab.errors import InputError
 from metriclab.estimators.forests.coding import Coding
 from metriclab.estimators.forests.growth import Grown, Objective, grow
-from metriclab.estimators.forests.settings import feature_count, is_whole, whole
+from metriclab.estimators.forests.settings import draw_seed, feature_count, is_whole, share, whole
 from metriclab.estimators.forests.splitting import Rules
 from metriclab.estimators.forests.workers import Workers, thread_count
 
 MOST_TREE_ROWS = 2**30  # nodes are numbered in 32 bits
-TABLE: dict[str, Any] = {
+_TABLE: dict[str, Any] = {
     "accept_sparse": "csr",
     "dtype": [np.float64, np.float32],
     "ensure_all_finite": False,
@@ -35,7 +35,7 @@ def as_input_errors() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
-def dense_and_finite(X: Any) -> np.ndarray:
+def _dense_and_finite(X: Any) -> np.ndarray:
     X = X.toarray() if issparse(X) else X
     if not np.isfinite(X).all():
         row, column = np.argwhere(~np.isfinite(X))[0]
@@ -52,6 +52,7 @@ class AlternatingForest(BaseEstimator):
     alternating: bool
     max_features: int | float | str | None
     n_thresholds: int
+    pair_share: float
     min_samples_split: int
     min_samples_leaf: int
     n_jobs: int | None
@@ -92,18 +93,33 @@ class AlternatingForest(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "depth_")
 
+    def _start_fit(self, X: ArrayLike, y: ArrayLike, multi_output: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Check the data, and the settings that must be right before memory is taken."""
+        # Kernels check no bounds, so old trees must not outlive `n_features_in_` if this fit fails.
+        vars(self).pop("depth_", None)
+        with as_input_errors():
+            table, targets = validate_data(self, X, y, multi_output=multi_output, **_TABLE)
+        if not isinstance(self.alternating, bool | np.bool_):
+            raise InputError(f"alternating is {self.alternating!r}, but must be True or False.")
+        if whole("n_estimators", self.n_estimators, 1) * table.shape[0] > MOST_TREE_ROWS:
+            raise InputError(
+                f"{self.n_estimators:,} trees × {table.shape[0]:,} rows is past the limit of "
+                f"{MOST_TREE_ROWS:,}. Lower n_estimators, or fit on a sample of the rows."
+            )
+        return _dense_and_finite(table), targets
+
     def _grow(self, X: np.ndarray, order: np.ndarray, objective: Objective, workers: Workers) -> Grown:
         """Grow on `X[order]`, and set the fitted attributes that both forests have."""
         min_leaf = whole("min_samples_leaf", self.min_samples_leaf, 1)
         rules = Rules(
             feature_count(self.max_features, X.shape[1]),
             whole("n_thresholds", self.n_thresholds, 1),
+            share("pair_share", self.pair_share),
             max(whole("min_samples_split", self.min_samples_split, 2), 2 * min_leaf),
             min_leaf,
         )
         max_depth = len(X) if self.max_depth is None else whole("max_depth", self.max_depth, 1)
-        with as_input_errors():
-            seed = check_random_state(self.random_state).randint(2**31 - 1)
+        seed = draw_seed(self.random_state)
         coding, codes = Coding.fit(X, workers), np.empty(X.shape, np.uint16)
 
         def encode(_: int, first: int, stop: int) -> None:
@@ -115,18 +131,6 @@ class AlternatingForest(BaseEstimator):
         self.feature_importances_ = grown.gains / (grown.gains.sum() or 1)
         return grown
 
-    def _tree_count(self, n_rows: int) -> int:
-        """`n_estimators`, after the checks that come before any memory is taken."""
-        if not isinstance(self.alternating, bool | np.bool_):
-            raise InputError(f"alternating is {self.alternating!r}, but must be True or False.")
-        n_trees = whole("n_estimators", self.n_estimators, 1)
-        if n_trees * n_rows > MOST_TREE_ROWS:
-            raise InputError(
-                f"{n_trees:,} trees × {n_rows:,} rows is past the limit of {MOST_TREE_ROWS:,}. "
-                "Lower n_estimators, or fit on a sample of the rows."
-            )
-        return n_trees
-
     def _workers(self) -> Workers:
         if self.n_jobs is not None and (not is_whole(self.n_jobs) or self.n_jobs == 0):
             raise InputError(f"n_jobs is {self.n_jobs!r}, but must be a number of threads, -1 or None.")
@@ -135,7 +139,7 @@ class AlternatingForest(BaseEstimator):
     def _rows(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         with as_input_errors():
-            return dense_and_finite(validate_data(self, X, reset=False, **TABLE))
+            return _dense_and_finite(validate_data(self, X, reset=False, **_TABLE))
 
     def _stages(self) -> range:
         check_is_fitted(self)

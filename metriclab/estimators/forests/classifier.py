@@ -6,10 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
-from sklearn.utils.validation import validate_data
 
 from metriclab.errors import InputError
-from metriclab.estimators.forests.base import TABLE, AlternatingForest, as_input_errors, dense_and_finite
+from metriclab.estimators.forests.base import AlternatingForest
 from metriclab.estimators.forests.settings import one_of, positive
 from metriclab.estimators.forests.shares import LeafCounts
 from metriclab.estimators.forests.weighting import SLOPES, Weighting
@@ -30,6 +29,7 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         margin_scale: Larger values make the weights more unequal.
         max_features: Features drawn at a node: a count, a share, "sqrt", "log2", or None for all.
         n_thresholds: Random thresholds tried for each of those features.
+        pair_share: The chance that a drawn feature is tested as its sum or difference with another.
         min_samples_split: Nodes with fewer rows become leaves.
         min_samples_leaf: The fewest rows that a test may send to either side.
         n_jobs: Threads. None is every core, within OMP_NUM_THREADS. The model does not depend on it.
@@ -52,8 +52,9 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         *,
         margin_scale: float = 3.0,
         max_features: int | float | str | None = "sqrt",
-        n_thresholds: int = 2,
-        min_samples_split: int = 2,
+        n_thresholds: int = 3,
+        pair_share: float = 0.3,
+        min_samples_split: int = 3,
         min_samples_leaf: int = 1,
     ) -> None:
         self.n_estimators = n_estimators
@@ -65,21 +66,22 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         self.margin_scale = margin_scale
         self.max_features = max_features
         self.n_thresholds = n_thresholds
+        self.pair_share = pair_share
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """X is rows × features, and y holds each row's label."""
         loss, scale = one_of("loss", self.loss, SLOPES), positive("margin_scale", self.margin_scale)
-        with as_input_errors():
-            table, targets = validate_data(self, X, y, **TABLE)
+        table, targets = self._start_fit(X, y, multi_output=False)
         classes, labels = _number_classes(targets)
-        n_trees = self._tree_count(len(labels))
         order = np.argsort(labels, kind="stable")
         labels = labels[order].astype(np.uint32)
         with self._workers() as workers:
-            weighting = Weighting(labels, n_trees, loss if self.alternating else None, scale, workers)
-            grown = self._grow(dense_and_finite(table), order, weighting, workers)
+            weighting = Weighting(
+                labels, int(self.n_estimators), loss if self.alternating else None, scale, workers
+            )
+            grown = self._grow(table, order, weighting, workers)
         self.classes_, self._counts = classes, LeafCounts.count(grown, labels)
         return self
 

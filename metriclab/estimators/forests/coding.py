@@ -7,7 +7,7 @@ import numpy as np
 from metriclab.estimators.forests.compiling import kernel
 from metriclab.estimators.forests.workers import Workers
 
-TOP_CODE = 65535
+_TOP_CODE = 65535
 _KNOTS = 128
 _RANK_SHARE = 0.5
 
@@ -35,7 +35,7 @@ class Coding:
 
         workers.over_range(place, X.shape[1], cost=len(X))
         knots /= 2
-        return cls(knots, TOP_CODE * (_RANK_SHARE * _unit(ranks) + (1 - _RANK_SHARE) * _unit(knots)))
+        return cls(knots, _TOP_CODE * (_RANK_SHARE * _unit(ranks) + (1 - _RANK_SHARE) * _unit(knots)))
 
     def encode(self, X: np.ndarray) -> np.ndarray:
         codes = np.empty(X.shape, np.uint16)

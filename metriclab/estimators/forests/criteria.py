@@ -13,6 +13,7 @@ from metriclab.estimators.forests.compiling import inner
 from metriclab.estimators.forests.lanes import WIDTH, Lanes, if_at_most, lane, load, log, splat, store
 
 RIDGE = 0.01  # as a share of the node's mean variance
+_ROUNDING = 1e-9  # a row at its leaf's median is left with a residual this small, which has no sign
 
 
 class Entropy(NamedTuple):
@@ -83,7 +84,7 @@ def clipped(residual: float, limit: float) -> float:
 @inner
 def pseudo_target(residual: float, clip: float) -> float:
     """The loss's negative gradient."""
-    return clipped(residual, clip) if clip else float((residual > 0) - (residual < 0))
+    return clipped(residual, clip) if clip else float((residual > _ROUNDING) - (residual < -_ROUNDING))
 
 
 @inner

@@ -5,10 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from metriclab.estimators.forests.coding import TOP_CODE
 from metriclab.estimators.forests.criteria import Criterion
 from metriclab.estimators.forests.splitting import Rules, Scratch, Splits, split_nodes
-from metriclab.estimators.forests.trees import Trees
+from metriclab.estimators.forests.trees import TEST, Trees
 from metriclab.estimators.forests.workers import Workers
 
 
@@ -62,7 +61,7 @@ def grow(
     levels = [Level(order, start, start + n_rows, np.empty(0, np.int64))]
     scratch = [Scratch.allocate(n_rows, n_columns) for _ in range(workers.count)]
     seeds = np.random.default_rng(seed)
-    tests: list[Splits] = []
+    tests: list[np.ndarray] = []
     gains = np.zeros(n_columns)
 
     def split(level: Level, splits: Splits) -> None:
@@ -76,13 +75,16 @@ def grow(
 
     while True:
         level = levels[-1]
-        tests.append(splits := _all_leaves(len(level.start)))
+        splits = Splits(*(np.zeros(len(level.start), kind) for kind in (TEST, np.int32, np.float32)))
+        splits.tests["threshold"] = np.inf
+        tests.append(splits.tests)
         if len(levels) <= max_depth:
             split(level, splits)
         parents = np.flatnonzero(splits.middle)
         if not len(parents):
             return Grown(_link(levels, tests), levels, gains)
-        gains += np.bincount(splits.feature, np.maximum(splits.gain, 0), n_columns)
+        for role in "feature", "partner":
+            gains += np.bincount(splits.tests[role], np.maximum(splits.gain, 0), n_columns)
         start, end = np.empty((2, 2 * len(parents)), np.int32)
         start[::2], end[1::2] = level.start[parents], level.end[parents]
         start[1::2] = end[::2] = splits.middle[parents]
@@ -90,19 +92,9 @@ def grow(
         objective.advance(levels[-1])
 
 
-def _all_leaves(count: int) -> Splits:
-    return Splits(
-        np.zeros(count, np.uint32),
-        np.full(count, TOP_CODE, np.uint16),
-        np.zeros(count, np.int32),
-        np.zeros(count, np.float32),
-    )
-
-
-def _link(levels: list[Level], tests: list[Splits]) -> Trees:
+def _link(levels: list[Level], tests: list[np.ndarray]) -> Trees:
     ends = np.cumsum([len(level.start) for level in levels]).tolist()
     child = np.arange(ends[-1], dtype=np.uint32)
     for above, first, stop, level in zip([0, *ends], ends, ends[1:], levels[1:], strict=False):
         child[above + level.parents] = np.arange(first, stop, 2)
-    feature = np.concatenate([splits.feature for splits in tests])
-    return Trees(feature, np.concatenate([splits.threshold for splits in tests]), child, tuple(ends))
+    return Trees(np.concatenate(tests), child, tuple(ends))

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -22,6 +23,14 @@ Lanes = Any  # in annotations; the values exist only inside kernels
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTS = ir.VectorType(_INT, WIDTH)
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """A float32 array that starts on a cache line, so that no `load` or `store` spans two."""
+    size = math.prod(shape)
+    padded = np.zeros(size + 32, np.float32)
+    skip = -padded.ctypes.data % 64 // 4
+    return padded[skip : skip + size].reshape(shape)
 
 
 class _LanesType(types.Type):
@@ -89,6 +98,13 @@ def if_at_most(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 def lane(typing: Any, lanes: Any, index: Any) -> Any:
     """One lane's number."""
     return types.float32(lanes, index), lambda context, builder, _, values: builder.extract_element(*values)
+
+
+@intrinsic
+def rotate(typing: Any, lanes: Any) -> Any:
+    """Each lane takes the next one's number, and the last takes the first's."""
+    sources = _INTS([*range(1, WIDTH), 0])
+    return _LANES(lanes), lambda context, builder, _, values: builder.shuffle_vector(*values * 2, sources)
 
 
 @intrinsic

@@ -7,7 +7,7 @@ import numpy as np
 
 from metriclab.estimators.forests.compiling import inner, kernel
 from metriclab.estimators.forests.growth import Level
-from metriclab.estimators.forests.lanes import WIDTH, Lanes, load, splat, store
+from metriclab.estimators.forests.lanes import WIDTH, Lanes, aligned_zeros, load, splat, store
 from metriclab.estimators.forests.workers import Workers
 
 MOST_CLASSES = 128
@@ -27,9 +27,10 @@ class TableMargins:
         counts = np.bincount(labels)
         width = -(-len(counts) // WIDTH) * WIDTH
         n_tables = int(np.clip(_MOST_CELLS // (len(labels) * width), 1, workers.count))
-        self.votes = np.zeros((n_tables, len(labels), width), np.float32)
+        self.votes = aligned_zeros(n_tables, len(labels), width)
         self.votes[0, :, : len(counts)] = n_trees * np.rint(counts * (self.unit / len(labels)))
-        self.counts = np.zeros((n_tables, 8, width), np.float32)  # spare rows keep workers' cache lines apart
+        # For each worker: two children's class counts, then their changes in votes.
+        self.counts = [aligned_zeros(4, width) for _ in range(n_tables)]
 
     def advance(self, children: Level) -> None:
         def task(worker: int, first: int, stop: int) -> None:
@@ -70,10 +71,11 @@ def _shift_votes(
     for pair in range(first, stop):
         for side in range(2):
             rows = order[start[2 * pair + side] : end[2 * pair + side]]
-            begun = 0
+            begun, previous = 0, labels[rows[0]]
             for i in range(len(rows)):
                 label = labels[rows[i]]
-                begun = i if counts[side, label] == 0 else begun
+                begun = i if label != previous else begun
+                previous = label
                 counts[side, label] = i + 1 - begun
         head, middle, tail = start[2 * pair], end[2 * pair], end[2 * pair + 1]
         for k in range(0, width, WIDTH):
@@ -83,10 +85,13 @@ def _shift_votes(
             store(counts, 3 * width + k, _votes(right, unit / (tail - middle)) - before)
             store(counts, k, splat(0.0))
             store(counts, width + k, splat(0.0))
-        for i in range(np.uint64(head), np.uint64(tail)):
-            cell, change = order[i] * width, (2 + (i >= middle)) * width
-            for k in range(0, width, WIDTH):
+        rows = order[head:tail]
+        for i in range(len(rows)):
+            cell, change = rows[i] * width, (2 + (i >= middle - head)) * width
+            k = 0
+            while k < width:
                 store(votes, cell + k, load(votes, cell + k) + load(counts, change + k))
+                k += WIDTH
 
 
 @kernel

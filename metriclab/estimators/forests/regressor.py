@@ -5,9 +5,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_array, validate_data
+from sklearn.utils.validation import check_array
 
-from metriclab.estimators.forests.base import TABLE, AlternatingForest, as_input_errors, dense_and_finite
+from metriclab.estimators.forests.base import AlternatingForest, as_input_errors
 from metriclab.estimators.forests.settings import one_of, positive
 from metriclab.estimators.forests.stepping import Stepping
 
@@ -40,10 +40,11 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
         *,
         criterion: str = "variance",
         huber_delta: float = 0.3,
-        max_features: int | float | str | None = 0.5,
+        max_features: int | float | str | None = 0.6,
         n_thresholds: int = 2,
+        pair_share: float = 0.3,
         min_samples_split: int = 10,
-        min_samples_leaf: int = 3,
+        min_samples_leaf: int = 1,
     ) -> None:
         self.n_estimators = n_estimators
         self.max_depth = max_depth
@@ -55,6 +56,7 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
         self.huber_delta = huber_delta
         self.max_features = max_features
         self.n_thresholds = n_thresholds
+        self.pair_share = pair_share
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
 
@@ -63,14 +65,14 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
         clips = {"squared": np.inf, "absolute": 0.0, "huber": positive("huber_delta", self.huber_delta)}
         clip = clips[one_of("loss", self.loss, clips)]
         gaussian = one_of("criterion", self.criterion, ("variance", "gaussian")) == "gaussian"
+        table, targets = self._start_fit(X, y, multi_output=True)
         with as_input_errors():
-            table, targets = validate_data(self, X, y, multi_output=True, **TABLE)
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, input_name="y")
-        n_trees = self._tree_count(len(targets))
+        n_trees = int(self.n_estimators)
         standard, mean, spread = _standardise(targets.reshape(len(targets), -1))
         with self._workers() as workers:
             stepping = Stepping(standard.T.copy(), n_trees, clip, gaussian, self.alternating, workers)
-            self._grow(dense_and_finite(table), np.arange(len(targets)), stepping, workers)
+            self._grow(table, np.arange(len(targets)), stepping, workers)
         self._values = np.concatenate(stepping.values).reshape(-1, *targets.shape[1:])
         self._mean, self._spread, self.n_outputs_ = mean, spread, len(mean)
         return self

@@ -6,7 +6,19 @@ import numpy as np
 
 from metriclab.estimators.forests.compiling import inner, kernel, method
 from metriclab.estimators.forests.criteria import Criterion
-from metriclab.estimators.forests.lanes import WIDTH, Lanes, gather, if_at_most, lane, load, splat, store
+from metriclab.estimators.forests.lanes import (
+    WIDTH,
+    Lanes,
+    aligned_zeros,
+    gather,
+    if_at_most,
+    lane,
+    load,
+    rotate,
+    splat,
+    store,
+)
+from metriclab.estimators.forests.trees import goes_right
 
 _prepare, _score = method("prepare"), method("score")
 
@@ -14,6 +26,7 @@ _prepare, _score = method("prepare"), method("score")
 class Rules(NamedTuple):
     n_features: int
     n_thresholds: int
+    pair_share: float
     min_split: int
     min_leaf: int
 
@@ -21,8 +34,7 @@ class Rules(NamedTuple):
 class Splits(NamedTuple):
     """For each node of a level. Its rows up to `middle` went left; `middle` stays 0 in a leaf."""
 
-    feature: np.ndarray
-    threshold: np.ndarray
+    tests: np.ndarray
     middle: np.ndarray
     gain: np.ndarray
 
@@ -30,22 +42,22 @@ class Splits(NamedTuple):
 class Scratch(NamedTuple):
     """One worker's arrays."""
 
-    values: np.ndarray  # the node's codes in eight columns
+    values: np.ndarray  # what eight tests see of each of the node's rows
     spare_rows: np.ndarray
     deck: np.ndarray  # all features; the first ones are those drawn
     swaps: np.ndarray
     columns: np.ndarray  # each lane's feature
-    uniform: np.ndarray
+    numbers: np.ndarray  # on their way into lanes
 
     @classmethod
     def allocate(cls, n_rows: int, n_features: int) -> "Scratch":
         return cls(
-            np.empty(n_rows * WIDTH, np.float32),
+            aligned_zeros(n_rows * WIDTH),
             np.empty(n_rows, np.uint32),
             np.arange(n_features),
             np.empty(n_features, np.int64),
             np.zeros(WIDTH, np.int64),
-            np.empty(WIDTH, np.float32),
+            aligned_zeros(WIDTH),
         )
 
 
@@ -72,17 +84,15 @@ def split_nodes(
         if not can_gain:
             continue
         # Each node has its own random stream, so it does not matter which thread takes it.
-        state = seed + (np.int64(start[node]) << 32)
-        gain, feature, threshold = _best_test(codes, rows, state, rules, criterion, summary, scratch)
-        if feature >= 0:
-            splits.feature[node], splits.threshold[node], splits.gain[node] = feature, threshold, gain
-            splits.middle[node] = start[node] + _partition(
-                codes, rows, feature, threshold, scratch.spare_rows
-            )
+        state, test = seed + (np.int64(start[node]) << 32), splits.tests[node]
+        gain = _choose_test(codes, rows, state, rules, criterion, summary, scratch, test)
+        if gain > -np.inf:
+            splits.gain[node] = gain
+            splits.middle[node] = start[node] + _partition(codes, rows, test, scratch.spare_rows)
 
 
 @inner
-def _best_test(
+def _choose_test(
     codes: np.ndarray,
     rows: np.ndarray,
     state: int,
@@ -90,12 +100,12 @@ def _best_test(
     criterion: Criterion,
     summary: Any,
     scratch: Scratch,
-) -> tuple[float, int, int]:
-    """(gain, feature, threshold). Draws further features while none can split; feature −1 if none does."""
-    deck, n_columns = scratch.deck, len(scratch.deck)
-    best_gain, best_feature, best_threshold = -np.inf, -1, 0
-    drawn = 0
-    while drawn < n_columns and (drawn < rules.n_features or best_feature < 0):
+    test: Any,
+) -> float:
+    """Write the best test to `test` and return its gain. Draws further features while none can split."""
+    deck, columns, n_columns = scratch.deck, scratch.columns, len(scratch.deck)
+    best, drawn = -np.inf, 0
+    while drawn < n_columns and (drawn < rules.n_features or best == -np.inf):
         wanted = (rules.n_features if drawn < rules.n_features else n_columns) - drawn
         block = wanted if wanted < WIDTH else WIDTH
         for i in range(drawn, drawn + block):
@@ -104,38 +114,48 @@ def _best_test(
             deck[i], deck[other] = deck[other], deck[i]
         # A block of under eight features repeats across the lanes, with other thresholds.
         for i in range(WIDTH):
-            scratch.columns[i] = deck[drawn + i] if i < block else scratch.columns[i - block]
+            columns[i] = deck[drawn + i] if i < block else columns[i - block]
         drawn += block
-        low, high = _read_columns(codes, rows, scratch.columns, scratch.values)
+        low, high = _read_columns(codes, rows, columns, scratch.values)
+        slopes = splat(0.0)
+        if rules.pair_share and block > 1:
+            state, chance = _uniform_lanes(state, scratch.numbers)
+            slopes = _slopes(chance, rules.pair_share, high - low, scratch)
+            low, high = _add_partners(scratch.values, len(rows), slopes)
         untried, at_once = block * rules.n_thresholds, block * (WIDTH // block)
         while untried > 0:
-            for i in range(WIDTH):
-                state += 1
-                scratch.uniform[i] = _uniform(state)
-            thresholds = low + load(scratch.uniform, 0) * (high - low)
+            state, chance = _uniform_lanes(state, scratch.numbers)
+            thresholds = low + chance * (high - low)
             thresholds = if_at_most(high, thresholds, low, thresholds)  # rounding can reach the top
             gains, left = _score(criterion, summary, scratch.values, thresholds)
             smaller = if_at_most(left + left, len(rows), left, len(rows) - left)
             gains = if_at_most(rules.min_leaf, smaller, gains, -np.inf)
             for i in range(untried if untried < at_once else at_once):
-                if lane(gains, i) > best_gain:
-                    best_gain, best_feature = lane(gains, i), scratch.columns[i]
-                    best_threshold = int(lane(thresholds, i))
+                if lane(gains, i) > best:
+                    best, test.slope, test.threshold = lane(gains, i), lane(slopes, i), lane(thresholds, i)
+                    test.feature, test.partner = columns[i], columns[(i + (test.slope != 0)) % WIDTH]
             untried -= at_once
     while drawn:  # the next node must find the deck in order
         drawn -= 1
         other = scratch.swaps[drawn]
         deck[drawn], deck[other] = deck[other], deck[drawn]
-    return best_gain, best_feature, best_threshold
+    return best
 
 
 @inner
 def _uniform(counter: int) -> float:
-    """A number in [0, 1) for each counter: SplitMix64."""
+    """A number in (0, 1) for each counter: SplitMix64."""
     bits = np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64(bits >> np.uint64(32)) / 4294967296.0
+    return (np.int64(bits >> np.uint64(32)) + 0.5) / 4294967296.0
+
+
+@inner
+def _uniform_lanes(state: int, spare: np.ndarray) -> tuple[int, Lanes]:
+    for i in range(WIDTH):
+        spare[i] = _uniform(state + 1 + i)
+    return state + WIDTH, load(spare, 0)
 
 
 @inner
@@ -144,7 +164,7 @@ def _read_columns(
 ) -> tuple[Lanes, Lanes]:
     """Copy the rows' codes in the eight columns `c` to `values`, and return their lowest and highest."""
     columns = (c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7])
-    low, high = splat(np.inf), splat(0.0)
+    low, high = splat(np.inf), splat(-np.inf)
     for i in range(len(rows)):
         row = gather(codes, rows[i] * codes.shape[1], columns)
         store(values, i * WIDTH, row)
@@ -153,13 +173,35 @@ def _read_columns(
 
 
 @inner
-def _partition(codes: np.ndarray, rows: np.ndarray, feature: int, threshold: int, spare: np.ndarray) -> int:
+def _slopes(chance: Lanes, pair_share: float, spans: Lanes, scratch: Scratch) -> Lanes:
+    """±1 in the lanes that pair with the next one, which takes two features that both vary in the node."""
+    for i in range(WIDTH):
+        scratch.numbers[i] = scratch.columns[i] != scratch.columns[(i + 1) % WIDTH]
+    slopes = if_at_most(chance, pair_share / 2, -1.0, if_at_most(chance, pair_share, 1.0, 0.0))
+    return if_at_most(load(scratch.numbers, 0) * spans * rotate(spans), 0.0, 0.0, slopes)
+
+
+@inner
+def _add_partners(values: np.ndarray, size: int, slopes: Lanes) -> tuple[Lanes, Lanes]:
+    """Add `slopes` × the next lane to each lane, and return the new lowest and highest."""
+    low, high = splat(np.inf), splat(-np.inf)
+    for i in range(size):
+        row = load(values, i * WIDTH)
+        row += slopes * rotate(row)
+        store(values, i * WIDTH, row)
+        low, high = if_at_most(low, row, low, row), if_at_most(row, high, high, row)
+    return low, high
+
+
+@inner
+def _partition(codes: np.ndarray, rows: np.ndarray, test: Any, spare: np.ndarray) -> int:
     """Stable, which keeps classes in runs, and free of branches, which a random test would defeat."""
-    left = 0
+    right = 0
     for i in range(len(rows)):
         row = rows[i]
-        rows[np.uint64(left)] = spare[np.uint64(i - left)] = row
-        left += codes[row, np.uint64(feature)] <= threshold
-    for i in range(len(rows) - left):
+        rows[np.uint64(i - right)] = spare[np.uint64(right)] = row
+        right += goes_right(test, codes, row)
+    left = len(rows) - right
+    for i in range(right):
         rows[np.uint64(left + i)] = spare[i]
     return left

@@ -5,11 +5,11 @@ import numpy as np
 from metriclab.estimators.forests.compiling import inner, kernel
 from metriclab.estimators.forests.criteria import Criterion, Gaussian, Residuals, Variance, clipped
 from metriclab.estimators.forests.growth import Level
-from metriclab.estimators.forests.lanes import WIDTH
+from metriclab.estimators.forests.lanes import WIDTH, aligned_zeros
 from metriclab.estimators.forests.workers import Workers
 
 # The forest's output is summed in fixed point, so that it does not depend on the threads' shares.
-_UNIT = 2.0**40
+_UNIT = 2.0**44
 
 
 class Stepping:
@@ -45,7 +45,7 @@ class Stepping:
             return [Variance(self.residuals, targets) for targets in self.targets]
         shapes = (len(self.y), WIDTH), (len(self.y), len(self.y), WIDTH)
         return [
-            Gaussian(self.residuals, targets, *(np.zeros(shape, np.float32) for shape in shapes))
+            Gaussian(self.residuals, targets, *(aligned_zeros(*shape) for shape in shapes))
             for targets in self.targets
         ]
 
@@ -87,7 +87,7 @@ def _take_steps(
                 total += clipped(of_rows[rows[i]] - centre, residuals.clip)
             step = centre + total / len(rows) - residuals.of_nodes[parents[node // 2], output]
             values[node, output] += step
-            change = np.int64(step * unit)
+            change = np.int64(np.rint(step * unit))
             for i in range(len(rows)):
                 fitted[output, rows[i]] += change
 

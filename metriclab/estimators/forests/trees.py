@@ -1,23 +1,34 @@
 """The grown trees, and the way down them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from metriclab.estimators.forests.compiling import kernel
+from metriclab.estimators.forests.compiling import inner, kernel
 
+TEST = np.dtype(
+    [("feature", np.uint32), ("partner", np.uint32), ("slope", np.float32), ("threshold", np.float32)],
+    align=True,
+)
 _SIDE_BY_SIDE = 16
+
+
+@inner
+def goes_right(test: Any, codes: np.ndarray, row: int) -> bool:
+    """In float32, to the last bit as in the search for the test. A test of one feature has slope 0."""
+    value = np.float32(codes[row, test.feature]) + test.slope * np.float32(codes[row, test.partner])
+    return value > test.threshold
 
 
 @dataclass(frozen=True)
 class Trees:
     """All nodes of all trees, depth by depth: node t is the root of tree t.
 
-    A row goes on to node `child + (code > threshold)`. A leaf is its own child, with the top threshold.
+    A row goes on to node `child` or `child + 1`. A leaf is its own child, with an infinite threshold.
     """
 
-    feature: np.ndarray
-    threshold: np.ndarray
+    tests: np.ndarray
     child: np.ndarray
     level_ends: tuple[int, ...]
 
@@ -29,7 +40,7 @@ class Trees:
         """Trees × rows: the node that each row reaches within `depth` tests."""
         roots = np.arange(self.level_ends[0], dtype=np.uint32)
         nodes = np.repeat(roots[:, None], len(codes), axis=1)
-        _descend(codes, self.feature, self.threshold, self.child, depth, nodes)
+        _descend(codes, self.tests, self.child, depth, nodes)
         return nodes
 
     def ancestors(self, depth: int) -> np.ndarray:
@@ -45,8 +56,7 @@ class Trees:
 @kernel
 def _descend(
     codes: np.ndarray,
-    feature: np.ndarray,
-    threshold: np.ndarray,
+    tests: np.ndarray,
     child: np.ndarray,
     depth: int,
     nodes: np.ndarray,
@@ -59,7 +69,7 @@ def _descend(
                 moved = False
                 for row in range(np.uint64(first), np.uint64(stop)):
                     node = nodes[tree, row]
-                    nodes[tree, row] = child[node] + (codes[row, feature[node]] > threshold[node])
+                    nodes[tree, row] = child[node] + goes_right(tests[node], codes, row)
                     moved |= child[node] != node
                 if not moved:
                     break
