@@ -131,12 +131,12 @@ def _table(runs: list[Run], swept: Sequence[str]) -> Table:
     rows[1:] = [replace(row, difference=_difference(row, rows[0])) for row in rows[1:]]
 
     notes = [f"The rows also differ in {', '.join(others)}."] if others else []
-    for row in rows:
-        if not row.untrained and (count := sum(run.metrics.get("kept") == "baseline" for run in row.runs)):
-            notes.append(
-                f"{row.name}: in {count} of {len(row.runs)} runs, training never beat the untrained model on "
-                "validation, so that model was kept."
-            )
+    if unimproved := [
+        f"{row.name} ({count} of {len(row.runs)} seeds)"
+        for row in rows
+        if not row.untrained and (count := sum(run.metrics.get("kept") == "baseline" for run in row.runs))
+    ]:
+        notes.append(f"The untrained model won on validation, and was kept, in: {'; '.join(unimproved)}.")
     notes += caveats(first)
 
     data = naming.data_name(first)

@@ -90,11 +90,12 @@ def find_runs(paths: Sequence[Path]) -> Findings:
             if RunFolder(path).started:
                 started.setdefault(path.resolve(), path)
                 continue
-            for job in read_json(path / "sweep.json")["jobs"]:
-                status = job["status"] if job["status"] in ("failed", "skipped") else "unfinished"
-                entry = LeftOut(path / job["name"], status, " ".join((job["reason"] or "").split()))
-                jobs.setdefault(entry.path.resolve(), entry)
-                found.swept += [override.partition("=")[0].lstrip("+~") for override in job["overrides"]]
+            try:
+                listed, swept = _read_sweep(path / "sweep.json")
+            except InputError as error:
+                listed, swept = [LeftOut(path / "sweep.json", "unreadable", str(error))], []
+            jobs |= {job.path.resolve(): job for job in listed}
+            found.swept += swept
 
     for key, path in started.items():
         if not RunFolder(path).finished:
@@ -110,6 +111,19 @@ def find_runs(paths: Sequence[Path]) -> Findings:
         job for key, job in jobs.items() if key not in done or (job.status == "failed" and key not in started)
     ]
     return found
+
+
+def _read_sweep(path: Path) -> tuple[list[LeftOut], list[str]]:
+    """How to list each job if it turns out to have no finished run, and the settings that vary."""
+    listed, swept = [], []
+    try:
+        for job in read_json(path)["jobs"]:
+            status = job["status"] if job["status"] in ("failed", "skipped") else "unfinished"
+            listed.append(LeftOut(path.parent / job["name"], status, " ".join((job["reason"] or "").split())))
+            swept += [override.partition("=")[0].lstrip("+~") for override in job["overrides"]]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: its list of jobs is incomplete.") from error
+    return listed, swept
 
 
 def _marked_folders(root: Path) -> Iterator[Path]:

@@ -48,8 +48,6 @@ def as_typed(value: Any) -> str:
     """A setting's value as it would stand in an override."""
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"
-    if isinstance(value, float):
-        return f"{value:g}"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 

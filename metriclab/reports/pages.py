@@ -1,6 +1,5 @@
 """The two HTML pages. Each is one file, with no script and nothing to fetch."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ def run_page(path: Path) -> str:
 
 
 def comparison_page(comparison: Comparison) -> str:
-    return _render("comparison.html", comparison=comparison, scale=_scale)
+    return _render("comparison.html", comparison=comparison, span=_span)
 
 
 def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
@@ -63,11 +62,18 @@ def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _scale(table: Table) -> Callable[[float], str]:
-    """Places a score along the table's strip, which spans every seed's value."""
-    values = [value for row in table.rows for value in row.values(RANKED_BY).values()]
-    middle, span = (max(values) + min(values)) / 2, max(max(values) - min(values), 0.01)
-    return lambda value: f"{np.clip(50 + 80 * (value - middle) / span, 0, 100):.1f}%"
+def _span(table: Table) -> tuple[float, float]:
+    """The scores at the ends of a table's strips. An untrained model far below would squeeze the rest."""
+    values = []
+    for row in table.rows:
+        if not row.untrained:
+            estimate = row.estimate(RANKED_BY)
+            values += row.values(RANKED_BY).values()
+            values += [estimate.mean + side * (estimate.margin or 0) for side in (-1, 1)]
+    room = max(values) - min(values) + 0.01
+    near = [row.estimate(RANKED_BY).mean for row in table.rows]
+    values += [value for value in near if min(values) - room < value < max(values) + room]
+    return max(min(values) - 0.002, 0), min(max(values) + 0.002, 1)
 
 
 def _render(template: str, **values: Any) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from metriclab.data.samples import Samples
+from metriclab.errors import InputError
 from metriclab.evaluation.space import Space
 from metriclab.evaluation.task import Task
 from metriclab.reports import colours
@@ -88,14 +89,16 @@ def keep_pictures(
 
 def read_pictures(folder: RunFolder) -> Pictures | None:
     """What `keep_pictures` stored, or None for a run without pictures."""
-    if not (folder.path / FILE).is_file():
+    if not (path := folder.path / FILE).is_file():
         return None
-    stored = read_json(folder.path / FILE, FORMAT)
-    examples = []
-    for example in stored["examples"]:
-        query, *neighbours = (Thumbnail(**shown) for shown in (example["query"], *example["neighbours"]))
-        examples.append(Example(**example | {"query": query, "neighbours": neighbours}))
-    return Pictures(stored["ranked"], examples)
+    stored, examples = read_json(path, FORMAT), []
+    try:
+        for example in stored["examples"]:
+            query, *neighbours = (Thumbnail(**each) for each in (example["query"], *example["neighbours"]))
+            examples.append(Example(**example | {"query": query, "neighbours": neighbours}))
+        return Pictures(stored["ranked"], examples)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it for a report without it.") from error
 
 
 def _choose(scores: np.ndarray, labels: np.ndarray) -> list[tuple[str, int]]:
