@@ -1,9 +1,10 @@
 """From overrides to a resolved config of plain data, with every mistake named."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
@@ -13,7 +14,7 @@ from yaml import YAMLError
 
 from metriclab.choices import BUILT_IN, config_groups
 from metriclab.errors import InputError, unknown
-from metriclab.experiments.overrides import key_of, literal_path, values_of
+from metriclab.experiments.overrides import key_of, literal_path, quoted, values_of, without_interpolation
 from metriclab.runs.config import Config, flatten
 
 
@@ -21,10 +22,43 @@ class PairingError(InputError):
     """This loss and this miner have no meaning together. A sweep skips such a job."""
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A composed config whose interpolations are still open, so that they follow values set later."""
+
+    settings: Config
+    choices: dict[str, str | None]  # by group, or by `group@package`
+    config_dir: Path | None
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """This draft with other values for some dotted names."""
+        known, settings = flatten(self.settings), OmegaConf.create(self.settings)
+        for key, value in values.items():
+            if key not in known:
+                raise unknown("setting", key, _near(key, known))
+            OmegaConf.update(settings, key, without_interpolation(value), merge=False)
+        return replace(self, settings=_plain(settings))
+
+    def resolve(self) -> Config:
+        choices = {group: choice for group, choice in self.choices.items() if "@" not in group}
+        if missing := sorted(key for key, value in flatten(self.settings).items() if value == "???"):
+            group = missing[0].partition(".")[0]
+            raise InputError(
+                f"{group}={choices.get(group)} needs a value for {missing[0]}: add {missing[0]}=..."
+            )
+        with as_input_errors():
+            config: Any = OmegaConf.to_container(OmegaConf.create(self.settings), resolve=True)
+        return config | {"choices": choices, "config_dir": self.config_dir and str(self.config_dir.resolve())}
+
+
 def compose_config(
     overrides: Sequence[str] = (), config_dir: Path | None = None, name: str = "train"
 ) -> Config:
     """The config that `metriclab train` would run for these overrides."""
+    return compose_draft(overrides, config_dir, name).resolve()
+
+
+def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name: str = "train") -> Draft:
     groups = config_groups(config_dir)
     for override in overrides:
         if len(values_of(override)) > 1:
@@ -33,37 +67,30 @@ def compose_config(
     overrides = [item for item in overrides if key_of(item) not in paths]
 
     composed = compose_hydra(
-        [item for item in overrides if not item.lstrip("+~").startswith("miner.")], config_dir, name
+        [item for item in overrides if not key_of(item).startswith("miner.")], config_dir, name
     )
-    miner, loss = composed.hydra.runtime.choices.get("miner"), _plain(composed.get("loss"))
-    usual = default_miner(loss)
+    miner, usual = composed.hydra.runtime.choices.get("miner"), default_miner(_plain(composed.get("loss")))
     if miner == "auto":
         overrides = [item for item in overrides if key_of(item) != "miner"] + [f"miner={usual or 'none'}"]
     if miner == "auto" or any(key_of(item).startswith("miner.") for item in overrides):
         composed = compose_hydra(overrides, config_dir, name)
 
-    choices = {group: choice for group, choice in composed.hydra.runtime.choices.items() if group in groups}
-    task = OmegaConf.masked_copy(composed, [key for key in map(str, composed) if key != "hydra"])
-    for key, path in paths.items():
-        if key not in (known := flatten(_plain(task))):
-            raise unknown("setting", key, _near(key, known))
-        OmegaConf.update(task, key, path.replace("${", "\\${"))
-    if missing := sorted(key for key, value in flatten(_plain(task)).items() if value == "???"):
-        group = missing[0].partition(".")[0]
-        raise InputError(f"{group}={choices.get(group)} needs a value for {missing[0]}: add {missing[0]}=...")
-    with _as_input_errors():
-        config: Any = OmegaConf.to_container(task, resolve=True)
+    choices = {
+        group: choice
+        for group, choice in composed.hydra.runtime.choices.items()
+        if group.partition("@")[0] in groups
+    }
+    settings = {key: value for key, value in _plain(composed).items() if key != "hydra"}
     for key in (
-        config.keys() - _plain(OmegaConf.load(BUILT_IN / "train.yaml")).keys() - groups.keys() - {name}
+        settings.keys() - _plain(OmegaConf.load(BUILT_IN / "train.yaml")).keys() - groups.keys() - {name}
     ):
-        raise unknown("setting", key, config.keys() - {key})
-
-    if usual == "none" and config.get("miner") and "in_batch" not in config["miner"]:
+        raise unknown("setting", key, settings.keys() - {key})
+    if usual == "none" and settings.get("miner") and "in_batch" not in settings["miner"]:
         raise PairingError(
             f"loss={choices['loss']} scores classes, not pairs or triplets, so miner={choices['miner']} has "
             "nothing to choose. Leave the miner out, or use miner=stochastic_class."
         )
-    return config | {"choices": choices, "config_dir": config_dir and str(config_dir.resolve())}
+    return Draft(settings, choices, config_dir).with_values(paths)
 
 
 def default_miner(loss: Config | None) -> str | None:
@@ -82,8 +109,8 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
         group, choice = key_of(item).partition("@")[0], item.partition("=")[2]
         if choice not in (*groups[group], "", "null") and len(values_of(item)) == 1:
             raise unknown(group, choice, groups[group])
-    search_path = [f"hydra.searchpath=['{_quotable(config_dir)}']"] if config_dir else []
-    with initialize_config_dir(str(BUILT_IN), version_base="1.3"), _as_input_errors():
+    search_path = [f"hydra.searchpath=[{quoted(config_dir.resolve().as_posix())}]"] if config_dir else []
+    with initialize_config_dir(str(BUILT_IN), version_base="1.3"), as_input_errors():
         try:
             return compose(name, [*search_path, *overrides], return_hydra_config=True)
         except HydraException:
@@ -109,12 +136,8 @@ def _plain(node: Any) -> Any:
     return OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
 
 
-def _quotable(folder: Path) -> str:
-    return folder.resolve().as_posix().replace("'", "\\'")
-
-
 @contextmanager
-def _as_input_errors() -> Iterator[None]:
+def as_input_errors() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:

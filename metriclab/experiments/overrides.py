@@ -1,15 +1,19 @@
 """Hydra overrides as typed on a command line, where paths are literal."""
 
+import math
+import re
 from collections.abc import Sequence
-from itertools import product
+from itertools import islice, product
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from metriclab.errors import InputError
 
 PATH_KEYS = ("data.root", "run_dir", "init_from", "backbone.weights")
+MAX_JOBS = 10_000
 
 
 def key_of(override: str) -> str:
@@ -22,8 +26,8 @@ def literal_path(override: str) -> str | None:
     is_path = key_of(override) in PATH_KEYS or key_of(override).endswith(".matrix")
     if not is_path or value in ("", "null"):
         return None
-    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    return value[1:-1] if quoted else value
+    in_quotes = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if in_quotes else value
 
 
 def parse(override: str) -> Override:
@@ -42,13 +46,27 @@ def values_of(override: str) -> list[str]:
         return [override]
     if not parsed.is_discrete_sweep():
         raise InputError(f"'{override}' is no list of values. `metriclab tune` searches ranges.")
-    return [f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()]
+    if parsed.is_hydra_override() or parsed.value_type is ValueType.GLOB_CHOICE_SWEEP:
+        raise InputError(f"Cannot sweep '{override}'. List the values of a run's own settings: seed=0,1,2.")
+    values = list(islice(parsed.sweep_string_iterator(), MAX_JOBS + 1))
+    if not 0 < len(values) <= MAX_JOBS:
+        raise InputError(f"'{override}' must list from 1 to {MAX_JOBS:,} values.")
+    return [f"{parsed.get_key_element()}={value}" for value in values]
 
 
-def grid(overrides: Sequence[str]) -> list[tuple[list[str], list[str]]]:
-    """Every combination of the listed values: each as all its overrides, and those of them that vary."""
-    axes = [list(dict.fromkeys(values_of(override))) for override in overrides]
-    return [
-        (list(job), [value for value, axis in zip(job, axes, strict=True) if len(axis) > 1])
-        for job in product(*axes)
-    ]
+def grid(overrides: Sequence[str]) -> list[list[str]]:
+    """Every combination of the listed values. Of two overrides for one setting, the later counts."""
+    axes = {key_of(override): dict.fromkeys(values_of(override)) for override in overrides}
+    if (size := math.prod(map(len, axes.values()))) > MAX_JOBS:
+        raise InputError(f"This grid has {size:,} jobs, and the limit is {MAX_JOBS:,}. Try `metriclab tune`.")
+    return [list(job) for job in product(*axes.values())]
+
+
+def without_interpolation(value: Any) -> Any:
+    """`value` escaped so that OmegaConf gives it back as it is."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def quoted(text: str) -> str:
+    """`text` as an override's value, whatever signs it has."""
+    return QuotedString(without_interpolation(text), Quote.single).with_quotes()

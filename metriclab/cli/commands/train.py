@@ -3,30 +3,42 @@
   metriclab train
   metriclab train data=folder data.root=photos run_dir=runs/shop
   metriclab train data=cub data.root=CUB_200_2011 loss=contrastive optimizer.lr=3e-5
+  metriclab train -m loss=contrastive,lmnn miner=random,semi_hard seed=0,1,2
 
-The same command with the same run_dir continues an unfinished run.
+The same command with the same run_dir continues an unfinished run or sweep.
 """
 
 import argparse
 
 from metriclab.cli.experiments import add_experiment_arguments, print_run
+from metriclab.cli.sweeps import print_config, print_configs, print_outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser)
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="run a job for each combination of the listed values"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
+    from metriclab.experiments.planning import defines_sweep, plan
+
+    if args.multirun or defines_sweep(args.overrides, args.config_dir):
+        if args.cfg:
+            print_configs(plan(args.overrides, args.config_dir, "train", lambda job, draft: draft.resolve()))
+        else:
+            from metriclab.experiments.sweep import run_sweep
+
+            print_outcome(run_sweep(args.overrides, args.config_dir))
+        return 0
 
     config = compose_config(args.overrides, args.config_dir)
     if args.cfg:
-        import yaml
+        print_config(config)
+    else:
+        from metriclab.experiments.run import run_experiment
 
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-        return 0
-
-    from metriclab.experiments.run import run_experiment
-
-    print_run(run_experiment(config))
+        print_run(run_experiment(config))
     return 0

@@ -1,0 +1,82 @@
+"""A grid of runs in one folder. Running it again skips what has finished and resumes the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from metriclab.console import say
+from metriclab.errors import InputError
+from metriclab.experiments.launching import Launcher, require_launcher, saying_to
+from metriclab.experiments.planning import Job, plan
+from metriclab.experiments.recipe import Recipe
+from metriclab.experiments.run import folder_for, run_experiment
+from metriclab.experiments.sweep_folder import SweepFolder
+from metriclab.runs.config import Config, differences, flatten
+from metriclab.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Outcome:
+    path: Path
+    jobs: list[Job]  # those of this command, as they ended
+    bad_input: bool  # whether all that was tried failed for its input, such as a wrong path
+
+    @classmethod
+    def of(cls, folder: SweepFolder, jobs: Sequence[Job], refused: Sequence[bool]) -> "Outcome":
+        recorded = folder.jobs()
+        return cls(folder.path, [recorded[job.name] for job in jobs], bool(refused) and all(refused))
+
+    def count(self, status: str) -> int:
+        return sum(job.status == status for job in self.jobs)
+
+
+def run_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> Outcome:
+    """What `metriclab train -m` does."""
+    require_launcher(overrides)
+    jobs = plan(overrides, config_dir, "train", lambda job, draft: Recipe(draft.resolve()))
+    launcher, folder = Launcher.of(jobs, "train"), folder_of(jobs)
+    with folder.enrol(jobs, partial(_check_folder, folder)):
+        waiting = [(job.name, job.draft) for job in jobs if job.draft and job.status == "pending"]
+        announce(folder, jobs, "job")
+        logged = launcher.side_by_side(len(waiting)) > 1
+        tasks = [
+            partial(_run_job, folder, name, folder.config_for(draft, name), f"{n}/{len(waiting)}", logged)
+            for n, (name, draft) in enumerate(waiting, 1)
+        ]
+        return Outcome.of(folder, jobs, launcher.run(tasks, folder.path))
+
+
+def folder_of(jobs: Sequence[Job]) -> SweepFolder:
+    return SweepFolder(folder_for(next(job.draft for job in jobs if job.draft).resolve()["run_dir"]))
+
+
+def announce(folder: SweepFolder, jobs: Sequence[Job], noun: str) -> None:
+    counts = {status: sum(job.status == status for job in jobs) for status in ("finished", "skipped")}
+    known = "".join(f", {count} {status}" for status, count in counts.items() if count)
+    say(f"{len(jobs)} {noun}{'s' * (len(jobs) > 1)} in {folder.path}{known}.")
+
+
+def _check_folder(folder: SweepFolder, job: Job) -> None:
+    run = RunFolder(folder.path / job.name)
+    if not run.finished:
+        job.status = "pending"
+    if job.draft and job.status == "pending" and (run.path / "config.yaml").is_file():
+        config = job.draft.resolve()
+        # The stored config has a number for each `auto`; the run itself compares those.
+        unsettled = tuple(f"{key}: " for key, value in flatten(config).items() if value == "auto")
+        if changes := [line for line in differences(run.config(), config) if not line.startswith(unsettled)]:
+            raise InputError(
+                f"{run.path} holds a run that differs from this job in {'; '.join(changes)}. "
+                "Choose another run_dir, or list both values to compare them."
+            )
+
+
+def _run_job(folder: SweepFolder, name: str, config: Config, position: str, logged: bool) -> bool:
+    def work() -> None:
+        with saying_to(folder.path / ".logs" / f"{name}.log" if logged else None):
+            run_experiment(config)
+        folder.mark(name, "finished")
+
+    say("\n" * (not logged) + f"[{position}] {name}")
+    return folder.attempt(name, work)
