@@ -1,7 +1,8 @@
 """A model's inputs by row, and the one loop that embeds them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,10 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from metriclab.data.transforms import Augmentation, Preprocessing
+from metriclab.models.shortcuts import Shortcuts
+
+_BATCH_PIXELS = 6 * 224**2  # on a CPU, batches this small keep the activations in cache
+_SHORTCUT_PIXELS = 64 * 224**2  # fewer would not repay preparing them
 
 
 class Inputs(Protocol):
@@ -37,7 +42,8 @@ class Images:
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:
         if seeds is None or self.augmentation is None:
             with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # Pillow releases the GIL
-                pixels = list(threads.map(lambda row: self.preprocessing(self.image(row)), rows))
+                each = threads.map if torch.get_num_threads() > 1 else map
+                pixels = list(each(lambda row: self.preprocessing(self.image(row)), rows))
         else:
             pixels = [
                 self.augmentation(self.image(row), self.preprocessing, np.random.default_rng(seed))
@@ -67,12 +73,59 @@ def embed(
     progress: Callable[[int, int], None] | None = None,
 ) -> Tensor:
     """The network's output for one or more rows, on `device`."""
-    # On a CPU, small batches keep the activations in cache.
+    batches = _in_turn(network, inputs, rows, device, dtype)
+    if isinstance(inputs, Images) and device.type == "cpu" and dtype == torch.float32:
+        size = min(max(_BATCH_PIXELS // inputs.preprocessing.size**2, 2), 64)
+        if len(rows) >= 2 * size * torch.get_num_threads():
+            batches = _side_by_side(network, inputs, rows, size)
+    done = 0
+    with closing(batches):
+        for batch in batches:
+            if not done:  # small results kept between large activations would fragment the heap
+                outputs = batch.new_empty(len(rows), *batch.shape[1:])
+            outputs[done : done + len(batch)] = batch
+            done += len(batch)
+            if progress:
+                progress(done, len(rows))
+    return outputs
+
+
+def _in_turn(
+    network: nn.Module, inputs: Inputs, rows: np.ndarray, device: torch.device, dtype: torch.dtype
+) -> Generator[Tensor, None, None]:
     size = 4096 if isinstance(inputs, Vectors) else 32 if device.type == "cpu" else 256
-    outputs = []
     for start in range(0, len(rows), size):
-        batch = inputs.load(rows[start : start + size])
-        outputs.append(infer(network, batch.to(device, non_blocking=True), dtype))
-        if progress:
-            progress(start + len(batch), len(rows))
-    return torch.cat(outputs)
+        yield infer(network, inputs.load(rows[start : start + size]).to(device, non_blocking=True), dtype)
+
+
+def _side_by_side(
+    network: nn.Module, inputs: Images, rows: np.ndarray, size: int
+) -> Generator[Tensor, None, None]:
+    """Each thread takes whole batches from file to output, so no core waits for another or for Pillow."""
+    threads, was_training = torch.get_num_threads(), network.training
+    shortcuts: AbstractContextManager = nullcontext()
+
+    def work(part: np.ndarray) -> Tensor:
+        batch = inputs.load(part)
+        with torch.no_grad(), shortcuts:
+            return network(batch)
+
+    # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise each batch's
+    # activations would come as fresh pages from the system.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+    pool = ThreadPoolExecutor(threads, initializer=_work_alone)
+    try:
+        network.eval()
+        if len(rows) * inputs.preprocessing.size**2 >= _SHORTCUT_PIXELS:
+            shortcuts = Shortcuts(network, inputs.load(rows[:1]))
+        # Equal batches, as many as the threads can share evenly, so that they all finish together.
+        yield from pool.map(work, np.array_split(rows, -(-len(rows) // (size * threads)) * threads))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # a worker's choice is also the default for threads yet to start
+        network.train(was_training)
+
+
+def _work_alone() -> None:
+    torch.get_num_threads()  # a thread's first use sets its count to the default, so let that happen first
+    torch.set_num_threads(1)

@@ -1,0 +1,85 @@
+"""Compiled loops that take pictures into Winograd's tiles and back, one row of tiles at a time.
+
+Pictures are N × H × W × C, and tiles are places × tiles × C. A transform is a tuple of rows, so that its size
+is known when it is compiled. The loops work on flat arrays, in runs that are long enough for vector
+instructions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+Transform = tuple[tuple[np.float32, ...], ...]
+
+
+def _compiled(function: Callable) -> Any:
+    try:
+        return njit(nogil=True, fastmath={"contract"}, cache=True)(function)
+    except RuntimeError:  # nowhere to keep the machine code
+        return njit(nogil=True, fastmath={"contract"})(function)
+
+
+@njit(fastmath={"contract"}, forceinline=True, _nrt=False)
+def _mix(out: Any, to: int, weights: Any, source: Any, start: int, step: int, length: int, plus: Any) -> None:
+    """A run of `out` becomes the weighted sum of runs of `source` that lie `step` apart, and `plus`."""
+    for i in range(np.uint64(length)):  # unsigned, or each index would be checked for being negative
+        total = np.float32(0) if plus is None else plus[i]
+        for j in range(len(weights)):
+            total += weights[j] * source[np.uint64(start + j * step) + i]
+        out[np.uint64(to) + i] = total
+
+
+@_compiled
+def to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray) -> None:
+    count, height, width, channels = pictures.shape
+    size, source, out = len(transform), pictures.reshape(-1), tiles.reshape(-1)
+    side, place = size - 2, tiles.shape[1] * channels
+    down, across = -(-height // side), -(-width // side)
+    row, padded = width * channels, (across * side + 2) * channels
+    edge, line = np.zeros(size * row, np.float32), np.zeros(padded, np.float32)
+    for band in range(count * down):
+        top = band % down * side - 1
+        rows, start = source, (band // down * height + top) * row
+        if top < 0 or top + size > height:
+            for i in range(size):
+                inside = 0 <= top + i < height  # a row outside is 0 times one inside
+                _mix(
+                    edge,
+                    i * row,
+                    (np.float32(inside),),
+                    source,
+                    start + (i if inside else 1) * row,
+                    0,
+                    row,
+                    None,
+                )
+            rows, start = edge, 0
+        for a in range(size):
+            _mix(line, channels, transform[a], rows, start, row, row, None)
+            for b in range(size):
+                weights, to = transform[b], (a * size + b) * place + band * across * channels
+                for x in range(across):
+                    _mix(out, to + x * channels, weights, line, x * side * channels, channels, channels, None)
+
+
+@_compiled
+def from_tiles(tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray) -> None:
+    count, height, width, channels = pictures.shape
+    side, source, out = len(transform), tiles.reshape(-1), pictures.reshape(-1)
+    size, place = side + 2, tiles.shape[1] * channels
+    down, run = -(-height // side), -(-width // side) * channels
+    lines = np.empty(side * size * run, np.float32)
+    for band in range(count * down):
+        top = band % down * side
+        rows = min(side, height - top)
+        for b in range(size):
+            for y in range(rows):
+                start = b * place + band * run
+                _mix(lines, (y * size + b) * run, transform[y], source, start, size * place, run, None)
+        for y in range(rows):
+            to = (band // down * height + top + y) * width * channels
+            for x in range(width):
+                start = y * size * run + x // side * channels
+                _mix(out, to + x * channels, transform[x % side], lines, start, run, channels, bias)
