@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from metriclab.evaluation import evaluate
+    from metriclab.serving import load
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "load"]
 
-_HOMES = {"evaluate": "metriclab.evaluation"}
+_HOMES = {"evaluate": "metriclab.evaluation", "load": "metriclab.serving"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,104 @@
+"""Make a searchable index of a folder or CSV of images, or bring one up to date.
+
+  metriclab index runs/shop photos -o shop.index
+  metriclab index shop.index --duplicates --suspects
+
+Run again, it embeds only new and changed photos and drops deleted ones. The index is one file, and holds
+the model too. Given only an index, the command describes it.
+"""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from metriclab.cli.serving import add_hardware_arguments, listing, printable
+from metriclab.errors import InputError
+
+if TYPE_CHECKING:
+    from metriclab.serving import Changes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="RUN", help="a finished run's folder, or an index")
+    add("images", nargs="?", metavar="IMAGES", help="a folder, a CSV, or what `metriclab embed` wrote")
+    add("-o", "--output", metavar="INDEX")
+    add("--rebuild", action="store_true", help="start afresh, whatever is at INDEX")
+    add("--prune", action="store_true", help="drop photos even if their drive is away or they are most of it")
+    add("--exact-up-to", type=int, metavar="N", help="search more photos approximately (default: 50000)")
+    add(
+        "--duplicates",
+        nargs="?",
+        type=float,
+        const=0.98,
+        metavar="SIMILARITY",
+        help="list sets of photos at least this similar (default: 0.98)",
+    )
+    add(
+        "--suspects",
+        nargs="?",
+        type=int,
+        const=5,
+        metavar="K",
+        help="list photos whose K nearest all carry another label (default: 5)",
+    )
+    add("--json", action="store_true", help="print one JSON document")
+    add_hardware_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    updates = args.output or args.rebuild or args.prune or args.exact_up_to is not None
+    if (args.images or updates) and not (args.images and args.output):
+        raise InputError("To make or update an index, give all of: metriclab index RUN IMAGES -o INDEX")
+
+    from metriclab.serving import Index
+
+    report: dict[str, Any] = {}
+    lines = []
+    if args.images:
+        report["changes"] = changes = _update(args)
+        counts = ", ".join(
+            f"{getattr(changes, name):,} {name}" for name in ("added", "changed", "removed", "unchanged")
+        )
+        lines.append(f"{counts}; {changes.embedded:,} embedded.")
+    index = Index(args.output or args.model)
+    report |= {"photos": len(index), "recall": index.recall, "threshold": index.threshold()}
+    lines += [
+        str(index),
+        str(index.threshold() or "No labelled photos to calibrate on, so everything matches."),
+    ]
+    if args.duplicates is not None:
+        report["duplicates"] = sets = index.duplicates(args.duplicates)
+        lines.append(f"Sets of near-duplicates: {len(sets):,}")
+        for matches in sets:
+            lines += [
+                "",
+                *(printable(f"  {m.similarity:.3f}  {m.path}  {m.label}".rstrip()) for m in matches),
+            ]
+    if args.suspects is not None:
+        report["suspects"] = suspects = index.suspects(args.suspects)
+        lines.append(f"Photos whose neighbours all carry another label: {len(suspects):,}")
+        for suspect in suspects:
+            among = ", ".join(dict.fromkeys(match.label for match in suspect.neighbours))
+            lines.append(printable(f"  {suspect.path}  {suspect.label}, among {among}"))
+    print(json.dumps(report, default=asdict) if args.json else "\n".join(lines))
+    return 0
+
+
+def _update(args: argparse.Namespace) -> "Changes":
+    from metriclab.console import say
+    from metriclab.serving import load, update_index
+
+    model = load(args.model, args.device, args.precision)
+    limit = {} if args.exact_up_to is None else {"exact_up_to": args.exact_up_to}
+    changes = update_index(model, args.images, args.output, rebuild=args.rebuild, prune=args.prune, **limit)
+    if changes.skipped:
+        say(listing(f"Skipped {len(changes.skipped):,}:", changes.skipped))
+    if changes.unreachable:
+        say(
+            listing(
+                f"Kept {len(changes.unreachable):,} out of reach; --prune drops them:", changes.unreachable
+            )
+        )
+    return changes

@@ -1,0 +1,87 @@
+"""Find the most similar photos in an index, and predict a label.
+
+  metriclab search shop.index new.jpg
+  metriclab search shop.index new-photos/ -k 3 --picture results.png
+
+The label is the best match's. Below a similarity that was calibrated for the index, it is "no match".
+"""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from metriclab.cli.serving import add_hardware_arguments, printable
+
+if TYPE_CHECKING:
+    from metriclab.serving import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("index", metavar="INDEX")
+    add(
+        "photos",
+        nargs="+",
+        metavar="PHOTO",
+        help="photos, folders or CSVs; or one file from `metriclab embed`",
+    )
+    add("-k", type=int, default=5, help="matches for each photo (default: 5)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either(
+        "--false-match-rate",
+        type=float,
+        default=0.05,
+        metavar="RATE",
+        help="how often a thing that is not in the index may get a label (default: 0.05)",
+    )
+    either("--threshold", type=float, metavar="SIMILARITY", help="in place of the calibrated one")
+    add("--exact", action="store_true", help="compare with every photo, even in a large index")
+    add("--picture", metavar="FILE.png", help="save a picture of the results")
+    add("--json", action="store_true", help="print [{query, label, matches: [{path, label, similarity}]}]")
+    add_hardware_arguments(parser, device="cpu")  # for a few photos, starting a GPU takes longer
+
+
+def run(args: argparse.Namespace) -> int:
+    from metriclab.console import say
+    from metriclab.serving import Index, picture
+    from metriclab.serving.embeddings import is_npz
+    from metriclab.serving.outputs import output_file
+
+    if args.picture:
+        output_file(args.picture, *picture.SUFFIXES, inputs=args.photos)
+    index = Index(args.index, args.device, args.precision)
+    queries = args.photos[0] if len(args.photos) == 1 else args.photos
+    results = index.search(
+        queries, args.k, false_match_rate=args.false_match_rate, threshold=args.threshold, exact=args.exact
+    )
+    if args.picture:
+        picture.save_picture(results, args.picture, None if is_npz(queries) else queries)
+        if len(results) > picture.MOST_ROWS or len(results[0].matches) > picture.MOST_COLUMNS:
+            say(
+                f"The picture shows at most {picture.MOST_ROWS} queries, {picture.MOST_COLUMNS} matches each."
+            )
+    if index.recall is not None and not args.exact:
+        say(str(index))
+    if args.threshold is None:
+        say(
+            str(
+                index.threshold(args.false_match_rate)
+                or "This index has no threshold. Set one with --threshold."
+            )
+        )
+    print(json.dumps(list(map(_record, results))) if args.json else "\n\n".join(map(_text, results)))
+    return 0
+
+
+def _record(result: "Result") -> dict[str, Any]:
+    matches = [
+        {key: value for key, value in vars(match).items() if value is not None} for match in result.matches
+    ]
+    return {"query": result.query, "label": result.label, "matches": matches}
+
+
+def _text(result: "Result") -> str:
+    verdict = "no match" if result.label is None else result.label or "a match, with no label"
+    width = max(len(match.label) for match in result.matches)
+    lines = [f"  {match.similarity:6.3f}  {match.label:{width}}  {match.path}" for match in result.matches]
+    return "\n".join(map(printable, [f"{result.query}: {verdict}", *lines]))

@@ -1,0 +1,126 @@
+"""Neighbour search in an inverted file: vectors lie cell by cell, and a query scans the cells nearest to it.
+
+FAISS finds the cells and scans them. The vectors are whole and stay in a plain array, which can be mapped
+from disk, so a large index opens at once and its similarities are exact. An exact index is one cell.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from metriclab.errors import InputError
+from metriclab.evaluation.blocks import blocks, in_threads
+from metriclab.evaluation.space import Space
+
+_SPARE = 8  # candidates beyond those needed, so that near-ties at the end are among them
+_LISTED = 2**21  # candidates held at once
+_ASKERS = 256  # queries in one scan
+_RESCORED = 2**14  # candidates measured exactly at once
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    vectors: np.ndarray  # of length 1, cell after cell
+    starts: np.ndarray  # the first row of each cell, and then the number of rows
+    centres: np.ndarray
+    probes: int = 1  # cells that a query scans
+    recall: float | None = None  # of the 10 nearest, as measured; None if the search is exact
+
+    @classmethod
+    def exact(cls, vectors: np.ndarray) -> "Cells":
+        return cls(vectors, np.array([0, len(vectors)]), np.zeros((1, vectors.shape[1]), np.float32))
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """The similarities and rows of each query's `k` nearest, valued and ordered as by the evaluator."""
+        k = min(k, len(self))
+        scores, rows = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
+        pending, width, probes = np.arange(len(queries)), k + _SPARE, self.probes
+        slack = (self.vectors.shape[1] + 16) * 2.0**-22  # above the error of a difference in float32
+        while len(pending):
+            width, probes, again = min(width, len(self)), min(probes, len(self.centres)), []
+            for part in blocks(len(pending), _LISTED // (width * probes)):
+                block = pending[part]
+                rough, found = self._candidates(queries[block], width, probes)
+                # Small cells may hold fewer than k rows, and ties may run on past the list.
+                enough = found[:, k - 1] >= 0
+                settled = enough & ((rough[:, k - 1] - slack > rough[:, -1]) | (width == len(self)))
+                done, found = block[settled], found[settled]
+                for few in blocks(len(done), _RESCORED // width):
+                    scores[done[few]], rows[done[few]] = self._rank(queries[done[few]], found[few], k)
+                again.append(block[~settled])
+                if not enough.all() and probes == len(self.centres):
+                    raise InputError("The index holds vectors that are not numbers. Build it again.")
+            pending, width, probes = np.concatenate(again), 4 * width, 2 * probes
+        return scores, rows
+
+    def best_of_others(self, queries: np.ndarray, own: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Each query's best similarity to a row whose entry in `classes` is not its `own`, or −inf."""
+        best = np.full(len(queries) * self.probes, -np.inf, np.float32)
+
+        def work(slots: np.ndarray, cell: slice) -> None:
+            askers = slots // self.probes
+            for part in blocks(cell.stop - cell.start, _LISTED // len(slots)):
+                similarities = queries[askers] @ self.vectors[cell][part].T
+                similarities[own[askers, None] == classes[cell][part]] = -np.inf
+                best[slots] = np.maximum(best[slots], similarities.max(axis=1))
+
+        self._visit(queries, self.probes, work)
+        return best.reshape(len(queries), -1).max(axis=1)
+
+    def _visit(self, queries: np.ndarray, probes: int, work: Callable[[np.ndarray, slice], None]) -> None:
+        """Call `work(slots, rows)` for each cell to scan. Query i's slots start at i × `probes`."""
+        chosen = np.zeros(len(queries), int)
+        if len(self.centres) > 1:
+            chosen = _scan(queries, self.centres, probes)[1].ravel()
+        order = chosen.argsort(kind="stable")
+        cells, firsts = np.unique(chosen[order], return_index=True)
+        visits = [
+            (slots[part], slice(*self.starts[cell : cell + 2].tolist()))
+            for cell, slots in zip(cells, np.split(order, firsts[1:]), strict=True)
+            for part in blocks(len(slots), _ASKERS)
+            if self.starts[cell] < self.starts[cell + 1]
+        ]
+        if len(queries) > 1:
+            in_threads(lambda visit: work(*visit), visits)
+        else:  # starting threads would take as long
+            for visit in visits:
+                work(*visit)
+
+    def _candidates(self, queries: np.ndarray, width: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Similarities in float32 and rows, best first. A list that the cells cannot fill ends in −1."""
+        similarities = np.full((len(queries) * probes, width), -np.inf, np.float32)
+        rows = np.full(similarities.shape, -1)
+
+        def work(slots: np.ndarray, cell: slice) -> None:
+            values, places = _scan(queries[slots // probes], self.vectors[cell], width)
+            similarities[slots, : values.shape[1]] = values
+            rows[slots, : values.shape[1]] = np.where(places < 0, -1, places + cell.start)
+
+        self._visit(queries, probes, work)
+        similarities, rows = similarities.reshape(len(queries), -1), rows.reshape(len(queries), -1)
+        best = (-similarities).argsort(axis=1)[:, :width]
+        return np.take_along_axis(similarities, best, 1), np.take_along_axis(rows, best, 1)
+
+    def _rank(self, queries: np.ndarray, found: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        rows, places = np.unique(found.clip(min=0).ravel(), return_inverse=True)
+        space = Space.of(queries, self.vectors[rows], "cosine")
+        distances = space.pair_distances(np.arange(len(queries)).repeat(found.shape[1]), places)
+        distances = np.where(found < 0, np.inf, distances.reshape(found.shape))
+        order = np.lexsort((found, distances))[:, :k]
+        return space.scores(np.take_along_axis(distances, order, 1)), np.take_along_axis(found, order, 1)
+
+
+def _scan(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest inner products and their rows: `k` of them, or as many as there are."""
+    import faiss  # late, since its OpenMP runtime can clash with torch's on macOS
+
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)  # for this thread only; waking others takes longer than scanning a cell
+    try:
+        return faiss.knn(queries, vectors, int(min(k, len(vectors))), faiss.METRIC_INNER_PRODUCT)
+    finally:
+        faiss.omp_set_num_threads(threads)

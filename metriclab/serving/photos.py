@@ -1,0 +1,83 @@
+"""What a caller may hand over as photos, brought to one form."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from metriclab.data.decoding import open_image, to_rgb
+from metriclab.data.readers.images import read_images
+from metriclab.errors import InputError
+
+_CHANNELS = (1, 3, 4)
+
+
+class Photo(NamedTuple):
+    name: str  # the path as given, or the place among those given
+    open: Callable[[], Image.Image]
+
+
+def as_photos(given: Any) -> list[Photo]:
+    """One path, PIL image, array or tensor, or any number of them. A folder or CSV stands for its images."""
+    items = [given] if _is_one(given) else given
+    return [photo for place, item in enumerate(items) for photo in _photos(item, f"image {place}")]
+
+
+def _is_one(given: Any) -> bool:
+    if isinstance(given, np.ndarray) and given.dtype.kind in "UO":
+        return False
+    if len(shape := getattr(given, "shape", ())) > 1:
+        return len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNELS or shape[2] in _CHANNELS))
+    return isinstance(given, str | bytes) or not isinstance(given, Iterable)
+
+
+def _photos(item: Any, name: str) -> Iterator[Photo]:
+    if isinstance(item, Photo):
+        yield item
+    elif isinstance(item, str | os.PathLike):
+        if not os.fspath(item):
+            raise InputError(f"The path of {name} is empty.")
+        path = Path(item).expanduser()
+        if path.is_dir() or path.suffix.lower() in (".csv", ".tsv"):
+            samples = read_images(path)
+            for row, file in enumerate(samples.paths.tolist()):
+                yield Photo(str(samples.root / file), partial(samples.image, row))
+        else:
+            yield Photo(str(item), partial(open_image, path))
+    elif isinstance(item, Image.Image):
+        if not item.width * item.height:
+            raise InputError(f"There are no pixels in {name}.")
+        try:
+            image = to_rgb(item)  # now, since two threads must not load one image
+        except OSError as error:
+            raise InputError(f"Cannot decode {name}: {error}.") from error
+        yield Photo(name, lambda: image)
+    elif hasattr(item, "shape"):
+        yield Photo(name, partial(_from_array, item, name))
+    else:
+        raise InputError(f"Give paths, PIL images or arrays; {name} is of type {type(item).__name__}.")
+
+
+def _from_array(values: Any, name: str) -> Image.Image:
+    if hasattr(values, "detach"):
+        values = (values.float() if values.is_floating_point() else values).numpy(force=True)
+    pixels = np.asarray(values)
+    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS:
+        pixels = np.moveaxis(pixels, 0, 2)
+    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)):
+        raise InputError(
+            f"The shape of {name} is {tuple(values.shape)}. Give H×W, H×W×C or C×H×W, where C is 1, 3 or 4."
+        )
+    if pixels.dtype != np.uint8:
+        white = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
+        if pixels.dtype.kind not in "iufb" or not -1e-3 <= pixels.min() <= pixels.max() <= white + 1e-3:
+            raise InputError(
+                f"The {pixels.dtype} values of {name} must lie in 0..{white}. "
+                "Give plain pixels: the model normalises them itself."
+            )
+        pixels = np.rint(pixels.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))

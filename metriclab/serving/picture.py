@@ -1,0 +1,88 @@
+"""A picture of search results: one row for each query."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from metriclab.data.decoding import BrokenImage, open_image
+from metriclab.errors import InputError
+from metriclab.serving.index import Match, Result
+from metriclab.serving.outputs import output_file
+from metriclab.serving.photos import as_photos
+from metriclab.storage import replacing
+
+MOST_ROWS, MOST_COLUMNS = 50, 20
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_SIDE, _GAP, _LINE = 160, 8, 17
+_INK, _FAINT, _FOUND, _NOT_FOUND = "#202020", "#707070", "#1a7f37", "#b3261e"
+
+
+def save_picture(results: Sequence[Result], path: str | Path, queries: Any = None) -> None:
+    """Draw up to 50 results with up to 20 matches each. Photos that are no longer at their paths are grey.
+
+    Pass `queries`, as they were given to the search, if they were not paths of whole photos.
+    """
+    if not results:
+        raise InputError("There are no results to draw.")
+    photos = {name for result in results for name in (result.query, *(m.path for m in result.matches))}
+    path = output_file(path, *SUFFIXES, inputs=photos)
+    openers = [partial(open_image, result.query) for result in results]
+    shown = zip(
+        results[:MOST_ROWS],
+        openers if queries is None else [p.open for p in as_photos(queries)],
+        strict=False,
+    )
+    width, height = _SIDE + _GAP, _SIDE + 2 * _LINE + 2 * _GAP
+    columns = min(max(len(result.matches) for result in results), MOST_COLUMNS)
+    sheet = Image.new(
+        "RGB", ((columns + 1) * width + 3 * _GAP, min(len(results), MOST_ROWS) * height + _GAP), "white"
+    )
+    for row, (result, query) in enumerate(shown):
+        top = _GAP + row * height
+        verdict = ("no match", _NOT_FOUND) if result.label is None else (result.label or "match", _FOUND)
+        _tile(sheet, _GAP, top, query, verdict, Path(result.query).name)
+        for column, match in enumerate(result.matches[:columns], 1):
+            heading = match.label, _FOUND if match.label == result.label else _INK
+            note = f"{match.similarity:.3f}  {Path(match.path).name}"
+            _tile(sheet, 3 * _GAP + column * width, top, partial(_open, match), heading, note)
+    with replacing(path) as scratch:
+        sheet.save(scratch, Image.registered_extensions()[path.suffix.lower()], quality=90)
+
+
+def _open(match: Match) -> Image.Image:
+    image = open_image(match.path)
+    return image.crop(match.box) if match.box else image
+
+
+def _tile(
+    sheet: Image.Image,
+    left: int,
+    top: int,
+    photo: Callable[[], Image.Image],
+    heading: tuple[str, str],
+    note: str,
+) -> None:
+    pen = ImageDraw.Draw(sheet)
+    pen.rectangle((left, top, left + _SIDE - 1, top + _SIDE - 1), "#eeeeee")
+    try:
+        image = ImageOps.contain(photo(), (_SIDE, _SIDE))
+        sheet.paste(image, (left + (_SIDE - image.width) // 2, top + (_SIDE - image.height) // 2))
+    except (BrokenImage, ValueError):  # the latter for a strip that would be less than a pixel wide
+        pen.text((left + _SIDE // 2, top + _SIDE // 2), "photo not at hand", _FAINT, _font(), anchor="mm")
+    for line, (text, colour) in enumerate([heading, (note, _FAINT)]):
+        text = "".join(letter if letter.isprintable() else "?" for letter in text[:80])
+        while pen.textlength(text, _font()) > _SIDE:
+            text = text[:-2] + "…"
+        pen.text((left, top + _SIDE + 3 + line * _LINE), text, colour, _font())
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    # Pillow's own font has no accented letters. Importing matplotlib to ask for its folder would be slow.
+    package = find_spec("matplotlib")
+    assert package and package.origin
+    return ImageFont.truetype(Path(package.origin).with_name("mpl-data") / "fonts/ttf/DejaVuSans.ttf", 12)

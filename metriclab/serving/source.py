@@ -1,0 +1,136 @@
+"""Compare a folder or CSV of photos with what an index holds, and embed only what is new."""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from metriclab.data.inspection import _settled, _stamp
+from metriclab.data.samples import Samples
+from metriclab.evaluation.blocks import blocks
+from metriclab.serving.entries import Entry
+from metriclab.serving.model import Model, unusable
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    entries: list[Entry]
+    vectors: np.ndarray
+    embedded: int = 0
+    skipped: tuple[str, ...] = ()  # each photo that cannot be used, and why
+    unreachable: tuple[str, ...] = ()  # the paths of those that are kept although they could not be read
+    mounts: tuple[str, ...] = ()  # the folders above the photos where a drive is mounted
+
+
+def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> Contents:
+    """What the index should hold now. A vector is known by its photo's bytes and box, whatever its name."""
+    listed = _survey(samples, old.entries)
+    known = {(entry.digest, entry.box): row for row, entry in enumerate(old.entries) if entry.digest}
+    new = {
+        (e.digest, e.box): row for row, e in enumerate(listed) if e.digest and (e.digest, e.box) not in known
+    }
+    fresh, broken = model.embed_rows(samples.image, np.array(list(new.values())), skip_broken=True)
+    reasons = {key: broken[row].rpartition(": ")[2] for key, row in new.items() if row in broken}
+    known |= {key: len(old.entries) + place for place, key in enumerate(new) if key not in reasons}
+
+    held = [(entry, known[entry.digest, entry.box]) for entry in listed if (entry.digest, entry.box) in known]
+    problems = [
+        (entry.path, reasons.get((entry.digest, entry.box)) or _why_unread(samples.root / entry.path))
+        for entry in listed
+        if (entry.digest, entry.box) not in known
+    ]
+    if not held:
+        lines = [f"{path}: {reason}" for path, reason in problems]
+        raise unusable(f"None of the images in {samples.root} can be used, so nothing was written:", lines)
+
+    away = [] if prune else _away(samples.root, listed, held, old)
+    kept = {entry.path: None for entry, _ in away}
+    entries, rows = zip(*held, *away, strict=True)
+    vectors = np.concatenate([old.vectors, fresh])[list(rows)]
+    above = {
+        str(folder) for parent in _parents(samples.root, entries) for folder in (parent, *parent.parents)
+    }
+    mounts = [folder for folder in above if os.path.ismount(folder) or (away and folder in old.mounts)]
+    skipped = tuple(f"{path}: {reason}" for path, reason in problems if path not in kept)
+    return Contents(
+        list(entries), vectors, len(new) - len(reasons), skipped, tuple(kept), tuple(sorted(mounts))
+    )
+
+
+def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
+    """An entry for each row, with no digest if the file cannot be read."""
+    before, paths = {entry.path: entry for entry in old}, samples.paths.tolist()
+
+    def identify(path: str) -> tuple[str, str]:
+        file, started = os.path.join(samples.root, path), time.time_ns()  # noqa: PTH118 (for speed)
+        if not (stamp := _stamp(file)):
+            return "", ""
+        if path in before and before[path].stamp == stamp:
+            return before[path].digest, stamp
+        try:
+            with Path(file).open("rb") as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+        except OSError:
+            return "", ""
+        return digest, stamp if _settled(stamp, started) else ""
+
+    with ThreadPoolExecutor(4) as pool:
+        parts = pool.map(lambda part: [identify(path) for path in paths[part]], blocks(len(paths), 256))
+        files = [file for part in parts for file in part]
+    rows = enumerate(zip(paths, samples.labels.tolist(), files, strict=True))
+    return [Entry(path, label, samples.box(row), *file) for row, (path, label, file) in rows]
+
+
+def _away(
+    root: Path, listed: list[Entry], held: list[tuple[Entry, int]], old: Contents
+) -> list[tuple[Entry, int]]:
+    """The old entries, with their rows, whose photos are out of reach and not deleted."""
+
+    @cache
+    def is_cut_off(path: Path) -> bool:
+        # An absent drive leaves a link to nowhere, or an empty folder or none where it was mounted.
+        if (os.path.islink(path) or str(path) in old.mounts) and not _has_contents(path):  # noqa: PTH114
+            return True
+        return path.parent != path and is_cut_off(path.parent)
+
+    read, unread = ({entry.path for entry in listed if bool(entry.digest) == was} for was in (True, False))
+    found = {row for _, row in held}
+    return [
+        (entry, row)
+        for row, entry in enumerate(old.entries)
+        if entry.path not in read
+        and (entry.path in unread or row not in found)
+        and (
+            is_cut_off(root / entry.path)
+            or (entry.path in unread and _why_unread(root / entry.path) != "missing")
+        )
+    ]
+
+
+def _has_contents(path: Path) -> bool:
+    try:
+        return path.is_file() or any(not name.startswith(".") for name in os.listdir(path))  # noqa: PTH208
+    except OSError:
+        return False
+
+
+def _why_unread(path: Path) -> str:
+    try:
+        if not path.is_file():
+            path.stat()
+            return "not a file"
+        path.open("rb").close()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return "missing"
+    except OSError as error:
+        return error.strerror or "unreadable"
+    return "unreadable"
+
+
+def _parents(root: Path, entries: tuple[Entry, ...]) -> list[Path]:
+    return [root / folder for folder in {entry.path.rpartition("/")[0] for entry in entries}]
