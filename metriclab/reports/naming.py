@@ -65,8 +65,8 @@ def varying(runs: Sequence[Run], keys: Iterable[str] | None = None) -> list[str]
 def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str], list[str]]:
     """A name for each run, and the settings in which the runs differ without their names saying so.
 
-    A name has the choices that vary. Runs that share those also get the fewest settings that tell them
-    apart, the `swept` ones first, so that tuned values and values that follow from others stay out.
+    A name has the choices and the `swept` settings that vary. Runs that share those also get just enough
+    other settings to tell them apart, so that tuned values and values that follow from others stay out.
     """
     choices = [run.config["choices"] for run in runs]
     chosen = [group for group in _GROUPS if len({choice.get(group) for choice in choices}) > 1]
@@ -74,15 +74,21 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
     shown = [group for group in chosen if group != "miner" or group in swept or not usual_miners]
     methods = [[f"{group}={choice[group]}" for group in shown if choice.get(group)] for choice in choices]
 
-    names, named = [], set()
-    for run, method in zip(runs, methods, strict=True):
-        alike = [other for other, its in zip(runs, methods, strict=True) if its == method]
-        keys = _telling_apart(alike, [*swept, *varying(alike)])
-        named.update(keys)
-        words = [*method, *(_override(key, run.settings[key]) for key in keys if key in run.settings)]
+    asked = varying(runs, swept)
+    needed = []
+    for method in methods:
+        alike = [run for run, its in zip(runs, methods, strict=True) if its == method]
+        needed.append(_telling_apart(alike, [*asked, *varying(alike)]))
+    # A setting of a choice that varies, such as a margin, means something else in each, so it stays with it.
+    common = [key for key in varying(runs) if key.partition(".")[0] not in chosen]
+    named = [*asked, *(key for key in common if any(key in keys for keys in needed))]
+
+    names = []
+    for run, method, keys in zip(runs, methods, needed, strict=True):
+        settings = [key for key in dict.fromkeys([*named, *keys]) if key in run.settings]
+        words = [*method, *(_override(key, run.settings[key]) for key in settings)]
         names.append(" ".join(words) or method_name(run))
-    others = [key for key in varying(runs) if key not in named and key.partition(".")[0] not in chosen]
-    return names, others
+    return names, [key for key in common if key not in named]
 
 
 def baseline_names(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:

@@ -42,7 +42,7 @@ def comparison_page(comparison: Comparison) -> str:
 def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
     try:
         rows = folder.curves() if folder.curves_file.is_file() else []
-        series: dict[str, tuple[list[float], list[float]]] = {}
+        series: dict[str, plots.Series] = {}
         for row in rows:
             for name, value in row.items():
                 steps, values = series.setdefault(name, ([], []))
@@ -64,7 +64,7 @@ def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
 
 def _span(table: Table) -> tuple[float, float]:
     """The scores at the ends of a table's strips. An untrained model far below would squeeze the rest."""
-    values = []
+    values: list[float] = []
     for row in table.rows:
         if not row.untrained:
             estimate = row.estimate(RANKED_BY)

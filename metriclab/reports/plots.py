@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
@@ -10,14 +10,14 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from metriclab.reports import colours
 from metriclab.reports.finding import Scores
 from metriclab.reports.naming import recall_ks
 
 Arguments = ParamSpec("Arguments")
-Series = tuple[Sequence[float], Sequence[float]]  # steps, values
+Series = tuple[list[float], list[float]]  # steps, values
 
 _STYLE = {
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
@@ -68,10 +68,10 @@ def recall(axes: Axes, scores: Scores, baseline: Scores | None) -> None:
         if shown:
             values = [shown[f"recall@{k}"] for k in ks]
             axes.plot(ks, values, "o-", color=colour, label=name, clip_on=False, zorder=3 + (shown is scores))
-    axes.set(xscale="log", xlabel="K", ylim=(0, 1))
+    axes.set(xscale="log", xlabel="K")
     axes.set_xticks(ks, map(str, ks))
     axes.minorticks_off()
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _show_percent(axes)
     _legend(axes)
 
 
@@ -83,36 +83,43 @@ def distances(axes: Axes, right: np.ndarray, wrong: np.ndarray) -> None:
             shares = np.histogram(values, edges)[0] / len(values)
             axes.stairs(shares, edges, fill=True, color=colour, alpha=0.45, linewidth=0, label=name)
     axes.set_xlabel("Euclidean distance")
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _show_percent(axes)
     _legend(axes)
 
 
 @_plot(4.9, 2.3)
 def validation(axes: Axes, series: dict[str, Series], kept: int | None) -> None:
     for (name, (steps, values)), colour in zip(series.items(), colours.CLASSES, strict=False):
-        axes.plot(steps, values, "o-", color=colour, label=name, markevery=1 + len(steps) // 30)
+        axes.plot(
+            steps, values, "o-", color=colour, label=name, markevery=1 + len(steps) // 30, clip_on=False
+        )
     if kept is not None:
         axes.axvline(kept, color=colours.MUTED, linestyle=":", linewidth=1, label="Kept")
-    axes.set_ylim(bottom=0)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _show_percent(axes)
     _legend(axes)
-    _count_steps(axes, 6)
+    _count_steps(axes)
 
 
 def _curve(axes: Axes, series: Series) -> None:
     axes.plot(*series, color=colours.ACCENT, linewidth=1.2, marker="o" * (len(series[0]) == 1))
-    axes.locator_params("y", nbins=4)
+    axes.locator_params("y", nbins=5)
     axes.ticklabel_format(axis="y", scilimits=(-3, 5))
-    _count_steps(axes, 4)
+    _count_steps(axes)
 
 
 curve, small_curve = _plot(4.9, 2.3)(_curve), _plot(3.2, 1.6)(_curve)
 
 
-def _count_steps(axes: Axes, ticks: int) -> None:
+def _show_percent(axes: Axes) -> None:
+    low, high = axes.get_ylim()
+    ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(100 * max(low, 0), 100 * min(high, 1))
+    axes.set_yticks(ticks / 100, [f"{tick:g}%" for tick in ticks])
+    axes.set_ylim(ticks[0] / 100, ticks[-1] / 100)
+
+
+def _count_steps(axes: Axes) -> None:
     axes.set_xlabel("Step", labelpad=2)
-    axes.xaxis.set_major_locator(MaxNLocator(ticks + 1, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
 def _legend(axes: Axes) -> None:

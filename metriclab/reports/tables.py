@@ -72,7 +72,7 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for table in comparison.tables:
         cells = _cells(table)
         header, *rows = [" & ".join(map(_latex, row)) + r" \\" for row in cells]
@@ -81,9 +81,10 @@ def as_latex(comparison: Comparison) -> str:
             rows.insert(trained, r"\midrule")
         caption = _latex(" ".join([f"{table.title}.", legend(comparison), *table.notes]))
         lines += [
-            *(r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"),
+            *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", r"\smallskip"),
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 2)}l}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", r"\end{table}"),
         ]
     return "\n".join([*lines, *(f"% {_latex(line)}" for line in _left_out(comparison))]) + "\n"
 

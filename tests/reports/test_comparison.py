@@ -111,6 +111,12 @@ def test_a_sweeps_own_settings_name_its_rows(tmp_path):
     assert list(rows_of(tmp_path))[:2] == ["optimizer.lr=1", "optimizer.lr=2"]
 
 
+def test_a_row_keeps_its_whole_name_when_its_neighbour_in_the_grid_is_missing(tmp_path):
+    for index, (loss, rate) in enumerate([("lmnn", 1), ("lmnn", 2), ("contrastive", 2)]):
+        scored_run(tmp_path / str(index), 0.3, loss=loss, settings={"optimizer.lr": rate})
+    assert "loss=contrastive optimizer.lr=2" in rows_of(tmp_path)
+
+
 def test_tuned_methods_read_by_method_and_trials_are_passed_over(tmp_path):
     for loss, rate in [("lmnn", 0.0123), ("contrastive", 0.0456)]:
         seeded_runs(
