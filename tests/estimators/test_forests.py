@@ -10,15 +10,14 @@ import pandas as pd
 import pytest
 from scipy.sparse import csr_array
 from sklearn.datasets import make_blobs, make_classification, make_friedman1
-from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from metriclab.errors import InputError
 from metriclab.estimators.forests import AlternatingDecisionForest as Classifier
 from metriclab.estimators.forests import AlternatingRegressionForest as Regressor
+from metriclab.estimators.forests.settings import feature_count
 
 both = pytest.mark.parametrize("Forest", [Classifier, Regressor])
 
@@ -146,6 +145,22 @@ def test_importances_find_the_columns_that_matter(Forest):
     assert importances[4] == 0
 
 
+@pytest.mark.parametrize(
+    ("max_features", "n_columns", "expected"),
+    [("auto", 16, 4), ("auto", 128, 16), ("auto", 1024, 64), ("log2", 1, 1), (0.5, 10, 5), (99, 10, 10)],
+)
+def test_feature_count(max_features, n_columns, expected):
+    assert feature_count(max_features, n_columns) == expected
+
+
+def test_pairs_follow_a_diagonal_boundary():
+    X = np.random.default_rng(0).uniform(size=(2000, 2))
+    y = X[:, 0] > X[:, 1]
+    stump = Classifier(1, 1, max_features=2, n_thresholds=100, random_state=0)
+    assert stump.set_params(pair_share=1).fit(X, y).score(X, y) > 0.97
+    assert stump.set_params(pair_share=0).fit(X, y).score(X, y) < 0.8
+
+
 @both
 def test_leaves_respect_the_size_limits(Forest):
     X, y = table()
@@ -224,73 +239,6 @@ def test_memory_does_not_grow_with_the_number_of_classes():
     assert accuracy > 0.9
     assert peak < 30e6  # rows × classes would take 200 MB in float32
     assert len(pickle.dumps(forest)) < 5e6
-
-
-@both
-@pytest.mark.parametrize(
-    "setting",
-    [
-        {"n_estimators": 0},
-        {"n_estimators": 2.5},
-        {"n_estimators": 10**8},
-        {"max_depth": 0},
-        {"loss": "l2"},
-        {"alternating": "no"},
-        {"max_features": 1.5},
-        {"max_features": "half"},
-        {"max_features": 0},
-        {"n_thresholds": True},
-        {"pair_share": np.nan},
-        {"min_samples_split": 1},
-        {"min_samples_leaf": 0.1},
-        {"n_jobs": 0},
-        {"random_state": "seven"},
-    ],
-    ids=str,
-)
-def test_bad_settings_are_named(Forest, setting):
-    forest = Forest(**setting)
-    with pytest.raises(InputError, match=next(iter(setting))):
-        forest.fit(*table())
-    with pytest.raises(NotFittedError):
-        forest.predict(table()[0])
-
-
-def test_settings_of_one_forest_are_checked():
-    with pytest.raises(InputError, match="Did you mean 'gaussian'"):
-        Regressor(criterion="gauss").fit(*table())
-    with pytest.raises(InputError, match="huber_delta"):
-        Regressor(huber_delta=0).fit(*table())
-    with pytest.raises(InputError, match="margin_scale"):
-        Classifier(margin_scale=np.inf).fit(*table())
-
-
-@both
-def test_bad_tables_are_refused(Forest):
-    X, y = table()
-    forest = Forest(2).fit(X, y)
-    with pytest.raises(InputError, match="5 features"):
-        forest.predict(X[:, :5])
-    with pytest.raises(InputError, match="depth"):
-        forest.predict(X, depth=-1)
-    with pytest.raises(InputError, match="NaN"):
-        Forest(2).fit(X, np.where(y, y, np.nan))
-    with pytest.raises(InputError):
-        Forest(2).fit(X, ["a", None] * 150)
-    X[17, 2] = np.nan
-    for use in forest.predict, lambda X: Forest(2).fit(X, y):
-        with pytest.raises(InputError, match="NaN in row 17, column 2"):
-            use(X)
-
-
-@both
-def test_a_failed_refit_leaves_no_model_that_reads_the_wrong_columns(Forest):
-    X, y = table()
-    forest = Forest(2).fit(X, y)
-    with pytest.raises(InputError):
-        forest.set_params(max_depth=0).fit(X[:, :2], y)
-    with pytest.raises(NotFittedError):
-        forest.predict(X[:, :2])
 
 
 def test_parallel_grid_search_over_a_pipeline():

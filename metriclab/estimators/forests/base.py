@@ -91,12 +91,12 @@ class AlternatingForest(BaseEstimator):
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "depth_")
+        return hasattr(self, "_leaves")  # what the nodes predict, which `fit` sets last
 
     def _start_fit(self, X: ArrayLike, y: ArrayLike, multi_output: bool) -> tuple[np.ndarray, np.ndarray]:
         """Check the data, and the settings that must be right before memory is taken."""
         # Kernels check no bounds, so old trees must not outlive `n_features_in_` if this fit fails.
-        vars(self).pop("depth_", None)
+        self.__dict__.pop("_leaves", None)
         with as_input_errors():
             table, targets = validate_data(self, X, y, multi_output=multi_output, **_TABLE)
         if not isinstance(self.alternating, bool | np.bool_):

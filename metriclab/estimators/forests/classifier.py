@@ -28,6 +28,7 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         alternating: False keeps the weights constant, which gives a plain random forest.
         margin_scale: Larger values make the weights more unequal.
         max_features: Features drawn at a node: a count, a share, "sqrt", "log2", or None for all.
+            "auto" is an eighth of the D features, but from √D to 2√D.
         n_thresholds: Random thresholds tried for each of those features.
         pair_share: The chance that a drawn feature is tested as its sum or difference with another.
         min_samples_split: Nodes with fewer rows become leaves.
@@ -51,7 +52,7 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         random_state: int | np.random.RandomState | None = None,
         *,
         margin_scale: float = 3.0,
-        max_features: int | float | str | None = "sqrt",
+        max_features: int | float | str | None = "auto",
         n_thresholds: int = 3,
         pair_share: float = 0.3,
         min_samples_split: int = 3,
@@ -82,7 +83,7 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
                 labels, int(self.n_estimators), loss if self.alternating else None, scale, workers
             )
             grown = self._grow(table, order, weighting, workers)
-        self.classes_, self._counts = classes, LeafCounts.count(grown, labels)
+        self.classes_, self._leaves = classes, LeafCounts.count(grown, labels)
         return self
 
     def predict_proba(self, X: ArrayLike, depth: int | None = None) -> np.ndarray:
@@ -102,7 +103,7 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         self, X: ArrayLike, depth: int | None, read: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
         rows, depth = self._rows(X), self._cut(depth)
-        counts = self._counts if depth == self.depth_ else self._counts.merged(self._trees.ancestors(depth))
+        counts = self._leaves if depth == self.depth_ else self._leaves.merged(self._trees.ancestors(depth))
         return self._map_leaves(
             rows, depth, lambda leaves: read(counts.probabilities(leaves)), len(self.classes_)
         )

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import njit, types
+from numba import njit
 from numba.extending import overload, register_jitable
 
 # Without numba's runtime (`_nrt`) a kernel cannot allocate, and so needs no reference counts, which
 # threads that share an array would fight over at every call.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
@@ -33,7 +33,7 @@ def method(name: str) -> Callable[..., Any]:
         return getattr(owner, name)(*arguments)
 
     @overload(call, jit_options=_OPTIONS, strict=False)
-    def choose(owner: types.BaseNamedTuple, *arguments: types.Type) -> Callable[..., Any]:
+    def choose(owner: Any, *arguments: Any) -> Callable[..., Any]:
         return getattr(owner.instance_class, name)
 
     return call

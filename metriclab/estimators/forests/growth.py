@@ -7,26 +7,8 @@ import numpy as np
 
 from metriclab.estimators.forests.criteria import Criterion
 from metriclab.estimators.forests.splitting import Rules, Scratch, Splits, split_nodes
-from metriclab.estimators.forests.trees import TEST, Trees
+from metriclab.estimators.forests.trees import TEST, Level, Trees
 from metriclab.estimators.forests.workers import Workers
-
-
-@dataclass(frozen=True)
-class Level:
-    """The nodes at one depth. Node i holds the rows `order[start[i]:end[i]]`.
-
-    `order` lists all rows once for each tree. Below the roots, nodes 2j and 2j + 1 are the children of
-    node `parents[j]` of the level above.
-    """
-
-    order: np.ndarray
-    start: np.ndarray
-    end: np.ndarray
-    parents: np.ndarray
-
-    @property
-    def sizes(self) -> np.ndarray:
-        return self.end - self.start
 
 
 class Objective(Protocol):
@@ -68,8 +50,9 @@ def grow(
         criteria, level_seed = objective.criteria(level), int(seeds.integers(2**62))
 
         def task(worker: int, first: int, stop: int) -> None:
-            nodes = (order, level.start, level.end, first, stop)
-            split_nodes(codes, *nodes, level_seed, rules, criteria[worker], scratch[worker], splits)
+            split_nodes(
+                codes, level, first, stop, level_seed, rules, criteria[worker], scratch[worker], splits
+            )
 
         workers.over_nodes(task, level.sizes)
 

@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba import extending, types
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from metriclab.estimators.forests.compiling import inner
 
 WIDTH = 8
 Lanes = Any  # in annotations; the values exist only inside kernels
+
+intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic  # callers do not pass `typing`
 
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)

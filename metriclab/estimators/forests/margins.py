@@ -6,8 +6,8 @@ Labels are class numbers in rising order, and so they are within every node.
 import numpy as np
 
 from metriclab.estimators.forests.compiling import inner, kernel
-from metriclab.estimators.forests.growth import Level
 from metriclab.estimators.forests.lanes import WIDTH, Lanes, aligned_zeros, load, splat, store
+from metriclab.estimators.forests.trees import Level
 from metriclab.estimators.forests.workers import Workers
 
 MOST_CLASSES = 128
@@ -34,8 +34,9 @@ class TableMargins:
 
     def advance(self, children: Level) -> None:
         def task(worker: int, first: int, stop: int) -> None:
-            nodes = (children.order, children.start, children.end, first, stop)
-            _shift_votes(*nodes, self.labels, self.unit, self.counts[worker], self.votes[worker])
+            _shift_votes(
+                children, first, stop, self.labels, self.unit, self.counts[worker], self.votes[worker]
+            )
 
         self.workers.over_nodes(task, children.end[1::2] - children.start[::2], len(self.votes))
 
@@ -56,9 +57,7 @@ def _votes(counts: Lanes, scale: float) -> Lanes:
 
 @kernel
 def _shift_votes(
-    order: np.ndarray,
-    start: np.ndarray,
-    end: np.ndarray,
+    level: Level,
     first: int,
     stop: int,
     labels: np.ndarray,
@@ -70,14 +69,14 @@ def _shift_votes(
     width = votes.shape[1]
     for pair in range(first, stop):
         for side in range(2):
-            rows = order[start[2 * pair + side] : end[2 * pair + side]]
+            rows = level.order[level.start[2 * pair + side] : level.end[2 * pair + side]]
             begun, previous = 0, labels[rows[0]]
             for i in range(len(rows)):
                 label = labels[rows[i]]
                 begun = i if label != previous else begun
                 previous = label
                 counts[side, label] = i + 1 - begun
-        head, middle, tail = start[2 * pair], end[2 * pair], end[2 * pair + 1]
+        head, middle, tail = level.start[2 * pair], level.end[2 * pair], level.end[2 * pair + 1]
         for k in range(0, width, WIDTH):
             left, right = load(counts, k), load(counts, width + k)
             before = _votes(left + right, unit / (tail - head))
@@ -85,7 +84,7 @@ def _shift_votes(
             store(counts, 3 * width + k, _votes(right, unit / (tail - middle)) - before)
             store(counts, k, splat(0.0))
             store(counts, width + k, splat(0.0))
-        rows = order[head:tail]
+        rows = level.order[head:tail]
         for i in range(len(rows)):
             cell, change = rows[i] * width, (2 + (i >= middle - head)) * width
             k = 0
@@ -124,13 +123,12 @@ class ListMargins:
         self.totals = np.empty((workers.count, labels[-1] + 1), np.float32)
         rows = np.arange(len(labels), dtype=np.uint32)
         root = np.array([0, len(rows)], np.int32)
-        self.advance(Level(rows, root[:1], root[1:], root[:0]))
+        self.advance(Level(rows, root[:1], root[1:], np.empty(0, np.int64)))
         self.spans[1:] = self.spans[0]
 
     def advance(self, children: Level) -> None:
         def task(_: int, first: int, stop: int) -> None:
-            nodes = (children.order, children.start, children.end, first, stop)
-            _list_shares(*nodes, self.labels, self.lists, self.spans)
+            _list_shares(children, first, stop, self.labels, self.lists, self.spans)
 
         self.workers.over_nodes(task, children.sizes)
 
@@ -146,29 +144,22 @@ class ListMargins:
 
 @kernel
 def _list_shares(
-    order: np.ndarray,
-    start: np.ndarray,
-    end: np.ndarray,
-    first: int,
-    stop: int,
-    labels: np.ndarray,
-    lists: np.ndarray,
-    spans: np.ndarray,
+    level: Level, first: int, stop: int, labels: np.ndarray, lists: np.ndarray, spans: np.ndarray
 ) -> None:
     for node in range(first, stop):
-        head, tail = np.int64(start[node]), np.int64(end[node])
+        head, tail = level.start[node], level.end[node]
         listed = begun = head
         for i in range(head + 1, tail + 1):
-            if i == tail or labels[order[i]] != labels[order[begun]]:
+            if i == tail or labels[level.order[i]] != labels[level.order[begun]]:
                 if (i - begun) * MOST_CLASSES >= tail - head:
-                    lists[listed].label = labels[order[begun]]
+                    lists[listed].label = labels[level.order[begun]]
                     lists[listed].share = (i - begun) / (tail - head)
                     listed += 1
                 begun = i
         tree = head // len(labels)
         for i in range(head, tail):
-            spans[tree, order[i], 0] = head
-            spans[tree, order[i], 1] = listed
+            spans[tree, level.order[i], 0] = head
+            spans[tree, level.order[i], 1] = listed
 
 
 @kernel

@@ -73,8 +73,8 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
         with self._workers() as workers:
             stepping = Stepping(standard.T.copy(), n_trees, clip, gaussian, self.alternating, workers)
             self._grow(table, np.arange(len(targets)), stepping, workers)
-        self._values = np.concatenate(stepping.values).reshape(-1, *targets.shape[1:])
         self._mean, self._spread, self.n_outputs_ = mean, spread, len(mean)
+        self._leaves = np.concatenate(stepping.values).reshape(-1, *targets.shape[1:])
         return self
 
     def predict(self, X: ArrayLike, depth: int | None = None) -> np.ndarray:
@@ -82,7 +82,7 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
 
         def mean_value(leaves: np.ndarray) -> np.ndarray:
             # Unlike `sum`, this adds in the same order however many rows the block has.
-            return np.cumsum(self._values[leaves], axis=0)[-1] / len(leaves)
+            return np.cumsum(self._leaves[leaves], axis=0)[-1] / len(leaves)
 
         rows, width = self._rows(X), self._trees.level_ends[0] * self.n_outputs_
         return self._mean + self._spread * self._map_leaves(rows, self._cut(depth), mean_value, width)

@@ -52,8 +52,9 @@ def feature_count(max_features: Any, n_columns: int) -> int:
     if max_features is None:
         return n_columns
     if isinstance(max_features, str):
-        rules = {"sqrt": math.sqrt, "log2": math.log2}
-        return max(1, round(rules[one_of("max_features", max_features, rules)](n_columns)))
+        root = math.sqrt(n_columns)
+        rules = {"auto": min(max(root, n_columns / 8), 2 * root), "sqrt": root, "log2": math.log2(n_columns)}
+        return max(1, round(rules[one_of("max_features", max_features, rules)]))
     if is_whole(max_features):
         return min(whole("max_features", max_features, 1), n_columns)
     if positive("max_features", max_features) > 1:

@@ -18,7 +18,7 @@ from metriclab.estimators.forests.lanes import (
     splat,
     store,
 )
-from metriclab.estimators.forests.trees import goes_right
+from metriclab.estimators.forests.trees import Level, goes_right
 
 _prepare, _score = method("prepare"), method("score")
 
@@ -64,9 +64,7 @@ class Scratch(NamedTuple):
 @kernel
 def split_nodes(
     codes: np.ndarray,
-    order: np.ndarray,
-    start: np.ndarray,
-    end: np.ndarray,
+    level: Level,
     first: int,
     stop: int,
     seed: int,
@@ -77,18 +75,18 @@ def split_nodes(
 ) -> None:
     """Split the nodes from `first` to `stop`, and move each one's left rows ahead of its right rows."""
     for node in range(first, stop):
-        rows = order[start[node] : end[node]]
+        rows = level.order[level.start[node] : level.end[node]]
         if len(rows) < rules.min_split:
             continue
         can_gain, summary = _prepare(criterion, rows, node)
         if not can_gain:
             continue
         # Each node has its own random stream, so it does not matter which thread takes it.
-        state, test = seed + (np.int64(start[node]) << 32), splits.tests[node]
+        state, test = seed + (np.int64(level.start[node]) << 32), splits.tests[node]
         gain = _choose_test(codes, rows, state, rules, criterion, summary, scratch, test)
         if gain > -np.inf:
             splits.gain[node] = gain
-            splits.middle[node] = start[node] + _partition(codes, rows, test, scratch.spare_rows)
+            splits.middle[node] = level.start[node] + _partition(codes, rows, test, scratch.spare_rows)
 
 
 @inner

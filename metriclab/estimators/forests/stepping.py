@@ -4,8 +4,8 @@ import numpy as np
 
 from metriclab.estimators.forests.compiling import inner, kernel
 from metriclab.estimators.forests.criteria import Criterion, Gaussian, Residuals, Variance, clipped
-from metriclab.estimators.forests.growth import Level
 from metriclab.estimators.forests.lanes import WIDTH, aligned_zeros
+from metriclab.estimators.forests.trees import Level
 from metriclab.estimators.forests.workers import Workers
 
 # The forest's output is summed in fixed point, so that it does not depend on the threads' shares.
@@ -53,8 +53,16 @@ class Stepping:
         values = np.repeat(self.values[-1][children.parents], 2, axis=0)
 
         def task(worker: int, first: int, stop: int) -> None:
-            nodes = (children.order, children.start, children.end, children.parents, first, stop)
-            _take_steps(*nodes, self.residuals, self.unit, self.spare[worker], values, self.fitted[worker])
+            _take_steps(
+                children,
+                first,
+                stop,
+                self.residuals,
+                self.unit,
+                self.spare[worker],
+                values,
+                self.fitted[worker],
+            )
 
         self.workers.over_nodes(task, children.sizes)
         self.values.append(values)
@@ -62,10 +70,7 @@ class Stepping:
 
 @kernel
 def _take_steps(
-    order: np.ndarray,
-    start: np.ndarray,
-    end: np.ndarray,
-    parents: np.ndarray,
+    level: Level,
     first: int,
     stop: int,
     residuals: Residuals,
@@ -76,7 +81,7 @@ def _take_steps(
 ) -> None:
     """The step is the median plus the mean clipped deviation from it, for all three losses."""
     for node in range(first, stop):
-        rows = order[start[node] : end[node]]
+        rows = level.order[level.start[node] : level.end[node]]
         for output in range(len(fitted)):
             of_rows, centre, total = residuals.of_rows[output], 0.0, 0.0
             if residuals.clip < np.inf:  # without clipping, any centre gives the mean
@@ -85,7 +90,7 @@ def _take_steps(
                 centre = _median(spare, len(rows))
             for i in range(len(rows)):
                 total += clipped(of_rows[rows[i]] - centre, residuals.clip)
-            step = centre + total / len(rows) - residuals.of_nodes[parents[node // 2], output]
+            step = centre + total / len(rows) - residuals.of_nodes[level.parents[node // 2], output]
             values[node, output] += step
             change = np.int64(np.rint(step * unit))
             for i in range(len(rows)):

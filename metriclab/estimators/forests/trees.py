@@ -1,7 +1,7 @@
-"""The grown trees, and the way down them."""
+"""The trees while they grow and once they have, and the way down them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,23 @@ def goes_right(test: Any, codes: np.ndarray, row: int) -> bool:
     """In float32, to the last bit as in the search for the test. A test of one feature has slope 0."""
     value = np.float32(codes[row, test.feature]) + test.slope * np.float32(codes[row, test.partner])
     return value > test.threshold
+
+
+class Level(NamedTuple):
+    """The nodes at one depth. Node i holds the rows `order[start[i]:end[i]]`.
+
+    `order` lists all rows once for each tree. Below the roots, nodes 2j and 2j + 1 are the children of
+    node `parents[j]` of the level above.
+    """
+
+    order: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+    parents: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)

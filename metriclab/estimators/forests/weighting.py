@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import expit
 
 from metriclab.estimators.forests.criteria import Criterion, Entropy
-from metriclab.estimators.forests.growth import Level
 from metriclab.estimators.forests.margins import MOST_CLASSES, ListMargins, TableMargins
+from metriclab.estimators.forests.trees import Level
 from metriclab.estimators.forests.workers import Workers
 
 FLOOR = 1e-3  # as a share of the mean weight
@@ -48,10 +48,9 @@ class Weighting:
 
     def criteria(self, level: Level) -> list[Criterion]:
         if self.loss:
-            if len(level.parents):
-                self.forest.advance(level)
             self.weights[:] = row_weights(self.loss, self.scale * self.forest.margins())
         return self.for_workers
 
     def advance(self, children: Level) -> None:
-        """Margins wait for `criteria`, since nothing reads those of the last level."""
+        if self.loss:
+            self.forest.advance(children)
