@@ -170,7 +170,7 @@ def _test_of(run: Run) -> Hashable:
 
 
 def _settings_of(run: Run) -> Hashable:
-    return repr(sorted(run.settings.items()))
+    return repr(sorted((key, value) for key, value in run.settings.items() if value is not None))
 
 
 def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

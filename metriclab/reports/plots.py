@@ -113,7 +113,7 @@ curve, small_curve = _plot(4.9, 2.3)(_curve), _plot(3.2, 1.6)(_curve)
 def _show_percent(axes: Axes) -> None:
     low, high = axes.get_ylim()
     ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(100 * max(low, 0), 100 * min(high, 1))
-    axes.set_yticks(ticks / 100, [f"{tick:g}%" for tick in ticks])
+    axes.set_yticks(np.divide(ticks, 100), [f"{tick:g}%" for tick in ticks])
     axes.set_ylim(ticks[0] / 100, ticks[-1] / 100)
 
 
