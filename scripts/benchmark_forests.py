@@ -30,15 +30,15 @@ REGRESSORS = {
     "random forest": partial(ensemble.RandomForestRegressor, max_depth=25),
     "extra trees": partial(ensemble.ExtraTreesRegressor, max_depth=25),
 }
-# Name: (models, training rows, a function of all rows). These played no part in the choice of defaults.
+# Name: (models, training rows, a function of all rows). No default was chosen on these tables.
 SYNTHETIC = {
     "small": (CLASSIFIERS, 300, partial(datasets.make_classification, n_features=12, n_informative=5)),
     "long": (
         CLASSIFIERS,
-        100_000,
+        60_000,
         partial(datasets.make_classification, n_features=25, n_informative=12, flip_y=0.1),
     ),
-    "long-regression": (REGRESSORS, 50_000, partial(datasets.make_friedman1, n_features=8, noise=0.5)),
+    "long-regression": (REGRESSORS, 30_000, partial(datasets.make_friedman1, n_features=8, noise=0.5)),
     # scikit-learn's trees hold nodes × classes numbers, which would be over 100 GB here.
     "classes": (
         {"alternating": AlternatingDecisionForest},

@@ -1,6 +1,7 @@
 """Bad settings and tables."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import load_wine
 from sklearn.exceptions import NotFittedError
@@ -67,6 +68,10 @@ def test_bad_tables_are_refused(Forest):
         Forest(2).fit(X, np.where(y, y, np.nan))
     with pytest.raises(InputError):
         Forest(2).fit(X, ["a", None] * 89)
+    with pytest.raises(InputError, match="y is blank or NaN in row 1 "):
+        Forest(2).fit(X, pd.Series(["1", None] * 89, dtype="string"))
+    with pytest.raises(InputError, match="Encode text"):
+        Forest(2).fit(pd.DataFrame({"colour": ["red", "blue"] * 89}), y)
     X[17, 2] = np.nan
     for use in forest.predict, lambda X: Forest(2).fit(X, y):
         with pytest.raises(InputError, match="NaN in row 17, column 2"):

@@ -32,7 +32,8 @@ def as_input_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise InputError(str(error)) from error
+        way_out = ". Encode text as numbers first." if "convert string" in str(error) else ""
+        raise InputError(f"{error}{way_out}") from error
 
 
 def _dense_and_finite(X: Any) -> np.ndarray:
@@ -97,6 +98,8 @@ class AlternatingForest(BaseEstimator):
         """Check the data, and the settings that must be right before memory is taken."""
         # Kernels check no bounds, so old trees must not outlive `n_features_in_` if this fit fails.
         self.__dict__.pop("_leaves", None)
+        if hasattr(y, "isna") and len(blanks := np.argwhere(y.isna())):  # pandas' NA trips scikit-learn
+            raise InputError(f"y is blank or NaN in row {blanks[0, 0]} (from 0). Fill it in or drop the row.")
         with as_input_errors():
             table, targets = validate_data(self, X, y, multi_output=multi_output, **_TABLE)
         if not isinstance(self.alternating, bool | np.bool_):
