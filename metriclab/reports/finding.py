@@ -48,6 +48,7 @@ class Run:
             name: value
             for name, value in decisive(config).items()
             if name == "evaluator.metric" or name.partition(".")[0] not in ("seed", "score_test", "evaluator")
+            if value != {}  # what a choice of `none` leaves
         }
         return cls(path, config, record, metrics, config["seed"], settings)
 

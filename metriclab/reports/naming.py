@@ -53,7 +53,7 @@ def as_typed(value: Any) -> str:
 
 def typed_settings(run: Run) -> dict[str, str]:
     """The settings that a user can type, with values as they would be typed."""
-    return {key: as_typed(value) for key, value in run.settings.items() if "._" not in key and value != {}}
+    return {key: as_typed(value) for key, value in run.settings.items() if "._" not in key}
 
 
 def varying(runs: Sequence[Run], keys: Iterable[str] | None = None) -> list[str]:

@@ -27,7 +27,7 @@ def start_run(path, seed=0, loss="contrastive", miner=None, split="a" * 16, sett
         "data": {"root": "/photos/shop", "split_seed": 0},
         "backbone": {"name": "resnet18"},
         "loss": {"_target_": f"losses.{loss}", "default_miner": USUAL_MINERS.get(loss, "all"), "margin": 0.2},
-        "miner": {"_target_": f"miners.{miner}"},
+        "miner": {} if miner == "none" else {"_target_": f"miners.{miner}"},
         "optimizer": {"lr": 0.001, "head_lr": 0.001},
         "trainer": {"max_steps": 100, "devices": 1},
         "evaluator": {"metric": "cosine", "ks": [1]},

@@ -111,6 +111,13 @@ def test_a_sweeps_own_settings_name_its_rows(tmp_path):
     assert list(rows_of(tmp_path))[:2] == ["optimizer.lr=1", "optimizer.lr=2"]
 
 
+def test_a_swept_choice_of_none_is_named_once(tmp_path):
+    for miner in ("none", "random"):
+        scored_run(tmp_path / miner, 0.3, miner=miner)
+    write_sweep(tmp_path, *[(miner, "finished", None, [f"miner={miner}"]) for miner in ("none", "random")])
+    assert list(rows_of(tmp_path)) == ["miner=none", "miner=random", "untrained"]
+
+
 def test_a_row_keeps_its_whole_name_when_its_neighbour_in_the_grid_is_missing(tmp_path):
     for index, (loss, rate) in enumerate([("lmnn", 1), ("lmnn", 2), ("contrastive", 2)]):
         scored_run(tmp_path / str(index), 0.3, loss=loss, settings={"optimizer.lr": rate})
