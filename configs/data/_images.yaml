@@ -5,6 +5,6 @@ skip_broken: false
 cache_features: true  # keep what the untrained backbone gives on disk
 augmentation:
   _target_: metriclab.data.transforms.Augmentation
-  min_area: 0.5
+  min_area: 0.8  # the smallest random crop; long runs can take more
   max_aspect: 1.33
   flip: true

@@ -5,4 +5,4 @@ _target_: metriclab.models.heads.LMNNHead
 fit_images: null
 n_neighbors: 3
 mu: 0.5
-max_iter: 4  # more fits the training classes better, and unseen ones worse
+max_iter: [4, 1, 10]  # of a list, the best on validation; with no validation, the first

@@ -3,8 +3,8 @@ _target_: metriclab.losses.ArcFaceLoss
 default_miner: none
 num_classes: auto
 embedding_dim: auto
-margin: 0.5  # radians
-scale: 64.0
+margin: 0.2  # radians
+scale: 16.0
 search:
   margin: {low: 0.05, high: 0.6}
   scale: {low: 8, high: 64, log: true}

@@ -1,6 +1,6 @@
 # Pulls positive pairs together, and pushes negative pairs out to the margin.
 _target_: metriclab.losses.ContrastiveLoss
-default_miner: all
-margin: 1.0
+default_miner: multi_similarity  # over all pairs, the pull on easy positives undoes a pretrained backbone
+margin: 2.0  # centred embeddings of different classes start about 1.4 apart
 search:
-  margin: {low: 0.5, high: 1.4}
+  margin: {low: 1.0, high: 2.0}

@@ -2,9 +2,9 @@
 _target_: metriclab.losses.LMNNLoss
 default_miner: all
 k: 3
-mu: 0.5  # the push's share
-margin: 0.2
+mu: 0.98  # the push's share; at 0.5 the pull collapses a deep network
+margin: 0.3
 search:
   k: [1, 2, 3]
-  mu: {low: 0.4, high: 0.98}
+  mu: {low: 0.85, high: 1.0}
   margin: {low: 0.05, high: 0.8}

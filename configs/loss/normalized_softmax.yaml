@@ -3,6 +3,6 @@ _target_: metriclab.losses.NormalizedSoftmaxLoss
 default_miner: none
 num_classes: auto
 embedding_dim: auto
-scale: 20.0
+scale: 12.0
 search:
-  scale: {low: 8, high: 64, log: true}
+  scale: {low: 6, high: 64, log: true}

@@ -1,5 +1,5 @@
 # Uniform (positive, negative) draws for each anchor.
 _target_: metriclab.mining.RandomMiner
-per_anchor: 1
+per_anchor: 32
 search:
-  per_anchor: [1, 4, 16]
+  per_anchor: [1, 8, 32, 128]

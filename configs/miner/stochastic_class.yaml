@@ -1,14 +1,14 @@
 # Chooses each batch from the whole training set, around one class, through learned class signatures.
 _target_: metriclab.mining.stochastic_class.StochasticClassSampler
 features: bank  # recent embeddings; or fresh, which embeds the pooled classes anew each step
-per_class: auto  # η: 10, or less where classes or batches are small
+per_class: ${per_class}  # η: the anchors in a batch
 alphas: [3, 4, 5]  # the class pool has α times the classes that fit in a batch
 beta: 5  # the instance pool has β times the images that the batch needs; null: no cut
 refresh_every: 5  # steps between refreshes of the bank's stalest entries
 lag: 2  # a batch is chosen this many steps before it is trained on
 in_batch:
   _target_: metriclab.mining.AllMiner
-signature_weight: 1.0
+signature_weight: 0.1
 signature_loss:  # left out for a loss with proxies, which serve as the signatures
   _target_: metriclab.losses.NormalizedSoftmaxLoss
   num_classes: auto

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 
 from metriclab.console import say
 from metriclab.errors import InputError
+from metriclab.reports.pictures import retrieval_picture
 from metriclab.runs.config import flatten
 from metriclab.runs.folder import RunFolder
 
@@ -75,6 +76,8 @@ class Wandb:
         import wandb
 
         self.run.summary.update(final_scores(folder))
+        if picture := retrieval_picture(folder):
+            self.run.log({"retrieval": wandb.Image(picture)})
         if self.log_model:
             model = wandb.Artifact(f"model-{self.run.id}", type="model")
             for path in folder.path.glob("model.*"):

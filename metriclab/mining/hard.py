@@ -1,6 +1,7 @@
 """Batch-hard mining."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from metriclab.mining.batch import Batch
 from metriclab.mining.selection import ChosenTriplets, Selection
@@ -10,10 +11,13 @@ from metriclab.mining.selection import ChosenTriplets, Selection
 class HardMiner:
     """Each anchor's farthest positive with its nearest negative (Hermans, Beyer and Leibe, 2017).
 
-    Ties go to the lower column.
+    With `positive="nearest"` it takes the nearest positive instead (Xuan, Stylianou and Pless, 2020). Ties go
+    to the lower column.
     """
 
+    positive: Literal["farthest", "nearest"] = "farthest"
+
     def __call__(self, batch: Batch) -> Selection:
-        farthest = batch.positives.masked(-1).max(1, keepdim=True).indices
+        chosen = batch.positives.masked(-1 if self.positive == "farthest" else 1).max(1, keepdim=True).indices
         nearest = batch.negatives.masked().max(1, keepdim=True).indices
-        return ChosenTriplets(batch.positives.take(farthest), batch.negatives.take(nearest))
+        return ChosenTriplets(batch.positives.take(chosen), batch.negatives.take(nearest))

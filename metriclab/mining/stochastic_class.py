@@ -42,15 +42,13 @@ class StochasticClassSampler:
         seed: int,
         signatures: Tensor,
         features: Literal["bank", "fresh"] = "bank",
-        per_class: int | Literal["auto"] = "auto",
+        per_class: int = 4,
         alphas: Sequence[int] = (3, 4, 5),
         beta: float | None = 5.0,
         refresh_every: int = 5,
         lag: int = 2,
     ) -> None:
         sizes = np.bincount(labels)
-        if per_class == "auto":  # the usual 10, unless the classes or the batch are too small for it
-            per_class = max(2, min(10, int(np.median(sizes)), batch_size // 4))
         if not 1 <= per_class <= batch_size // 2:
             raise InputError(f"miner.per_class must be from 1 to half of batch_size, not {per_class}.")
         if min([*alphas, 1 if beta is None else beta, refresh_every, lag]) < 1 or not alphas:

@@ -1,5 +1,6 @@
-"""How a head's projection starts: at random, or fitted to the backbone's features."""
+"""How a head's projection starts: fitted to the backbone's features, in one of three ways."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from metriclab.errors import InputError
 from metriclab.models.embedder import Head
 from metriclab.models.pooling import Pooling
+
+Candidates = Iterator[tuple[str, Tensor]]  # a setting in words, and the dim × width matrix that it gives
 
 
 @dataclass(frozen=True)
@@ -38,66 +41,68 @@ class LinearHead:
         nn.init.zeros_(head.projection.bias)
         return head.requires_grad_(not self.frozen)
 
-    @torch.no_grad()
-    def fit(self, head: Head, features: Tensor, labels: Tensor) -> None:
-        """Set the projection from training features (N × width) and their labels (0..C-1)."""
-        features = nn.functional.normalize(features.double(), dim=1)
-        mean = features.mean(0)
+    def starts(self, head: Head, features: Tensor, labels: Tensor) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """The states that `head` could start in, given N × width training features. The usual one is first."""
         assert head.projection is not None
-        matrix = self.matrix(features - mean, labels, head.projection.weight.cpu().double())
-        matrix = (
-            matrix * head.dim**0.5 / matrix.norm()
-        )  # a rotation's size, so that learning rates carry over
-        head.projection.weight.copy_(matrix)
-        head.projection.bias.copy_(-matrix @ mean)
+        features = nn.functional.normalize(features.double(), dim=1)
+        mean, rotation = features.mean(0), head.projection.weight.detach().cpu().double()
+        for setting, matrix in self.matrices(features - mean, labels, rotation):
+            weight = matrix * rotation.norm() / matrix.norm()  # so that learning rates carry over
+            yield setting, {"projection.weight": weight.float(), "projection.bias": -(weight @ mean).float()}
 
-    def matrix(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
-        """The dim × width projection of centred features, in place of the random `rotation`."""
-        return rotation
+    def matrices(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Candidates:
+        yield "", rotation
 
 
 @dataclass(frozen=True)
 class WhiteningHead(LinearHead):
     """Whitens by the within-class covariance plus `shrinkage` times its mean eigenvalue."""
 
-    shrinkage: float = 0.1
+    shrinkage: float | Sequence[float] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.shrinkage <= 0:
+        if min(_each(self.shrinkage), default=0) <= 0:
             raise InputError(f"head.shrinkage must be above 0, not {self.shrinkage}.")
 
-    def matrix(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
-        sizes = labels.bincount().clamp_min(1)
-        means = (
-            centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, labels, centred) / sizes[:, None]
-        )
-        within = centred - means[labels]
+    def matrices(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Candidates:
+        dim, sizes = _fitted_dim(rotation), labels.bincount().clamp_min(1)
+        sums = centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, labels, centred)
+        within = centred - (sums / sizes[:, None])[labels]
         variances, axes = torch.linalg.eigh(within.T @ within)
         if variances.mean() <= 0:
             raise InputError("head=whitening needs classes with two or more different images.")
-        whiten = (axes / (variances.clamp_min(0) + self.shrinkage * variances.mean()).sqrt()).T
-        white = centred @ whiten.T
-        widest_first = torch.linalg.eigh(white.T @ white).eigenvectors.flip(1).T
-        return widest_first[: _fitted_dim(rotation)] @ whiten
+        covariance = centred.T @ centred
+        for shrinkage in _each(self.shrinkage):
+            whiten = (axes / (variances.clamp_min(0) + shrinkage * variances.mean()).sqrt()).T
+            widest_first = torch.linalg.eigh(whiten @ covariance @ whiten.T).eigenvectors.flip(1).T
+            yield f"head.shrinkage={shrinkage}", widest_first[:dim] @ whiten
 
 
 @dataclass(frozen=True)
 class LMNNHead(LinearHead):
-    """The map that `metriclab.estimators.LMNN` learns."""
+    """The map that `metriclab.estimators.LMNN` learns. Converged, it serves unseen classes badly."""
 
     n_neighbors: int = 3
     mu: float = 0.5
-    max_iter: int = 4  # a converged map fits the training classes too well to serve unseen ones
+    max_iter: int | Sequence[int] = 4
 
-    def matrix(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(_each(self.max_iter), default=-1) < 0 or self.n_neighbors < 1 or not 0 < self.mu <= 1:
+            raise InputError("head=lmnn needs max_iter from 0, n_neighbors from 1, and mu above 0, up to 1.")
+
+    def matrices(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Candidates:
         from metriclab.estimators import LMNN
 
-        dim = _fitted_dim(rotation)
-        solver = LMNN(self.n_neighbors, mu=self.mu, n_components=dim, max_iter=self.max_iter, random_state=0)
-        return torch.from_numpy(
-            np.asarray(solver.fit(centred.numpy(), labels.numpy()).components_, np.float64)
-        )
+        for max_iter in _each(self.max_iter):
+            solver = LMNN(self.n_neighbors, self.mu, _fitted_dim(rotation), max_iter, random_state=0)
+            components = solver.fit(centred.numpy(), labels.numpy()).components_
+            yield f"head.max_iter={max_iter}", torch.tensor(components, dtype=torch.float64)
+
+
+def _each(setting: object) -> list:
+    return np.ravel(setting).tolist()  # type: ignore[call-overload]
 
 
 def _fitted_dim(rotation: Tensor) -> int:

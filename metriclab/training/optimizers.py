@@ -34,17 +34,17 @@ class AdamW:
     def settled(self, encoder: nn.Module | None, from_scratch: bool) -> Self:
         """These settings with a number for each `auto`. `encoder` is None when only the head trains."""
         if encoder is None:
-            usual, head_factor = 3e-4, 1
+            usual = 1e-3
         elif from_scratch:
-            usual, head_factor = 3e-3, 1
+            usual = 3e-3
         else:  # transformers forget their pretraining at lower rates than convolutional networks do
             convolutional = any(isinstance(part, nn.BatchNorm2d) for part in encoder.modules())
-            usual, head_factor = 5e-5 if convolutional else 2e-5, 1
+            usual = 7e-5 if convolutional else 2e-5
         lr = usual * self.rate_factor if self.lr == "auto" else self.lr
         return replace(
             self,
             lr=lr,
-            head_lr=lr * head_factor if self.head_lr == "auto" else self.head_lr,
+            head_lr=lr if self.head_lr == "auto" else self.head_lr,
             loss_lr=1e-2 * self.rate_factor if self.loss_lr == "auto" else self.loss_lr,
         )
 
