@@ -1,0 +1,90 @@
+import pytest
+
+from metriclab.choices import config_groups
+from metriclab.errors import InputError
+from metriclab.experiments.config import compose_config
+from metriclab.experiments.recipe import Recipe
+
+NEEDS = {
+    "data": "data.root=somewhere",
+    "backbone=timm": "backbone.name=resnet18",
+    "backbone=torchvision": "backbone.name=resnet18",
+}
+CHOICES = [
+    f"{group}={choice}"
+    for group, choices in config_groups().items()
+    for choice in choices
+    if group in ("data", "backbone", "head", "optimizer", "trainer", "evaluator", "logger")
+]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_choice_composes(choice):
+    group, name = choice.split("=")
+    needed = [] if choice == "data=glyphs" else [NEEDS[key] for key in (group, choice) if key in NEEDS]
+    assert Recipe(compose_config([choice, *needed])).config["choices"][group] == name
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("miner=semi-hard", "Did you mean 'semi_hard'"),
+        ("loss.margn=0.1", "Did you mean 'loss.margin'"),
+        ("+loss.margn=0.1", "Did you mean 'loss.margin'"),
+        ("miner=random miner.per_ancor=2", "Did you mean 'miner.per_anchor'"),
+        ("los=lmnn", "Did you mean 'loss'"),
+        ("+sed=1", "Did you mean 'seed'"),
+        ("max_steps=3", "trainer.max_steps"),
+        ("+trainer.epochs=3", "Unknown setting 'trainer.epochs'"),
+        ("+data.imagesize=3", "Unknown setting 'data.imagesize'"),
+        ("loss=normalized_softmax miner=semi_hard", "scores classes"),
+        ("data=cub", "needs a value for data.root"),
+        ("data=vectors data.root=x data.image_size=64", "Unknown setting 'data.image_size'"),
+        ("backbone=timm backbone.name=resnet1", "Did you mean 'resnet1"),
+        ("backbone=timm backbone.name=resnet18.tv_in2k", "Did you mean 'resnet18.tv_in1k'"),
+        ("backbone=resnet18 backbone.weights=nowhere.pt", "no file nowhere.pt"),
+        ("optimizer.lr=fast", "optimizer.lr must be a valid number or 'auto', not 'fast'"),
+        ("optimizer.lr=-1", "optimizer.lr must be 0 or more"),
+        ("loss.margin=big", "loss.margin must be a valid number"),
+        ("batch_size=0", "batch_size must be from 2"),
+        ("batch_size=1.5", "batch_size must be a valid integer"),
+        ("seed=true", "seed must be a valid integer"),
+        ("backbone.frozen=no", "backbone.frozen must be a valid boolean"),
+        ("trainer.max_steps=-1", "trainer.max_steps must be 0 or more"),
+        ("trainer.precision=8", "trainer.precision must be"),
+        ("head.pooling=mean", "head.pooling must be"),
+        ("loss._target_=no.such.Loss", "cannot import no.such.Loss"),
+        ("seed=1,2", "-m"),
+        ("lmnn", "name=value"),
+    ],
+)
+def test_mistakes_are_refused_before_any_data_is_read(overrides, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        Recipe(compose_config(overrides.split()))
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "path", ["/photos/Vögel (2024), neu", "a=b/${x}", "2024", "C:\\photos\\new", "it's [1]"]
+)
+def test_paths_are_literal(path):
+    config = compose_config(["data=folder", f"data.root={path}", f"run_dir={path}"])
+    assert config["data"]["root"] == config["run_dir"] == path
+
+
+def test_auto_miner_takes_overrides():
+    config = compose_config(["loss=contrastive", "miner.epsilon=0.3"])
+    assert config["miner"]["epsilon"] == 0.3
+
+
+def test_photos_get_a_pretrained_backbone_and_glyphs_need_no_download():
+    assert compose_config(["data=folder", "data.root=x"])["backbone"]["pretrained"]
+    assert not compose_config([])["backbone"]["pretrained"]
+    assert compose_config(["backbone=resnet18"])["backbone"]["name"].startswith("resnet18")
+
+
+def test_own_config_with_a_built_in_name_is_refused(tmp_path):
+    (tmp_path / "loss").mkdir()
+    (tmp_path / "loss" / "lmnn.yaml").write_text("margin: 1\n")
+    with pytest.raises(InputError, match="name of a built-in"):
+        compose_config(["loss=lmnn"], tmp_path)

@@ -1,0 +1,91 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from metriclab.data.check import check_samples
+from metriclab.data.readers.folder import read_folder
+from metriclab.experiments.features import FeatureCache
+from metriclab.models.backbone import Backbone
+from metriclab.training.ranks import Rank
+
+CPU = Rank(torch.device("cpu"))
+
+
+def draw(path, seed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(24, 40, 3), dtype=np.uint8)).save(path)
+
+
+def encoder(seed=0, pooling="native", size=16, resize="squash"):
+    torch.manual_seed(seed)
+    return Backbone("metriclab", "tiny", pretrained=False, frozen=True).encoder(pooling, size, resize)
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.setenv("METRICLAB_CACHE", str(tmp_path / "cache"))
+    for number in range(6):
+        draw(tmp_path / "photos" / str(number % 2) / f"{number}.bmp", number)
+    return lambda: check_samples(read_folder(tmp_path / "photos")).samples
+
+
+def embedded(network, samples, rank=CPU):
+    """The features, checked against a fresh pass, and how many images went through the network for them."""
+    expected = FeatureCache(network, rank, enabled=False).features(samples, "")
+    counts, embed = [], Rank.embed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rank, "embed", lambda *args: counts.append(len(args[3])) or embed(*args))
+        torch.testing.assert_close(FeatureCache(network, rank).features(samples, ""), expected)
+    return sum(counts)
+
+
+def test_images_are_embedded_once_in_any_order_or_subset(photos):
+    assert embedded(encoder(), photos().take([4, 1])) == 2
+    assert embedded(encoder(), photos()) == 4
+    assert embedded(encoder(), photos().take([5, 0, 3])) == 0
+
+
+def test_a_changed_image_or_box_is_embedded_again(photos, tmp_path):
+    embedded(encoder(), photos())
+    draw(tmp_path / "photos" / "0" / "2.bmp", 99)  # the same name and size
+    assert embedded(encoder(), photos()) == 1
+    assert embedded(encoder(), replace(photos(), boxes=np.tile([0.0, 0, 20, 20], (6, 1)))) == 6
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"pooling": "max"}, {"size": 24}, {"resize": "crop"}])
+def test_other_weights_or_transforms_get_their_own_features(change, photos):
+    embedded(encoder(), photos())
+    assert embedded(encoder(**change), photos()) == 6
+
+
+def test_another_precision_gets_its_own_features(photos):
+    embedded(encoder(), photos())
+    assert embedded(encoder(), photos(), replace(CPU, dtype=torch.bfloat16)) == 6
+
+
+def test_a_damaged_file_is_computed_anew(photos, tmp_path):
+    embedded(encoder(), photos())
+    (stored,) = (tmp_path / "cache" / "features").glob("*/*.npz")
+    stored.write_bytes(stored.read_bytes()[:500])
+    assert embedded(encoder(), photos()) == 6
+
+
+def test_runs_share_the_cache_at_once(photos):
+    samples, caches = photos(), [FeatureCache(encoder(), CPU) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda cache: cache.features(samples, ""), caches))
+    for result in results:
+        torch.testing.assert_close(result, results[0])
+    assert embedded(encoder(), samples) == 0
+
+
+def test_cached_features_train_as_the_frozen_backbone_would(train, few_glyphs, capsys):
+    frozen = (*few_glyphs, "backbone.frozen=true", "data.augmentation=null", "optimizer=sgd")
+    cached = train(*frozen)
+    assert "no augmentation" in capsys.readouterr().err
+    live = train(*frozen, "data.cache_features=false")
+    assert cached.curves()[-1] == pytest.approx(live.curves()[-1], rel=1e-2)

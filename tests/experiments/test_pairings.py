@@ -1,0 +1,48 @@
+"""Every loss with every miner either learns or is refused with a reason, as the manual's table says."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from metriclab.choices import config_groups
+from metriclab.experiments.config import PairingError, compose_config
+
+GROUPS = config_groups()
+MINERS = [miner for miner in GROUPS["miner"] if miner not in ("auto", "none")]
+
+
+def documented(loss):
+    """The loss's row of the table: its default miner, and whether it takes an in-batch one."""
+    manual = (Path(__file__).parents[2] / "docs" / "mining.md").read_text(encoding="utf-8")
+    row = re.search(
+        rf"^\|[^|]*`{loss}`[^|]*\| `?(\w+)`? \| (learns|refused) \| learns \|$", manual, re.MULTILINE
+    )
+    return row[1], row[2] == "learns"
+
+
+@pytest.mark.parametrize("miner", MINERS)
+@pytest.mark.parametrize("loss", GROUPS["loss"])
+def test_learns_or_is_refused(loss, miner, train, vectors):
+    overrides = [
+        *vectors,
+        f"loss={loss}",
+        f"miner={miner}",
+        "optimizer.lr=0.02",
+        "trainer.max_steps=50",
+        "trainer.val_every=25",
+    ]
+    if not documented(loss)[1] and not miner.startswith("stochastic_class"):
+        with pytest.raises(PairingError, match="scores classes"):
+            train(*overrides)
+        return
+    metrics = train(*overrides).metrics()
+    assert metrics["step"] > 0
+    assert metrics["test"]["map@r"] > metrics["baseline"]["map@r"] + 0.15
+
+
+@pytest.mark.parametrize("loss", GROUPS["loss"])
+def test_auto_is_the_documented_miner_and_learns(loss, train, vectors):
+    assert compose_config([f"loss={loss}"])["choices"]["miner"] == documented(loss)[0]
+    metrics = train(*vectors, f"loss={loss}", "optimizer.lr=0.02", "trainer.max_steps=50").metrics()
+    assert metrics["test"]["map@r"] > metrics["baseline"]["map@r"] + 0.15
