@@ -1,23 +1,29 @@
-"""Starts a run on many devices in processes of its own.
+"""Starts a run on many devices in processes of its own, one a rank, and ends them together.
 
-Lightning starts the other ranks by running its own command line again. That command line must therefore
-be one job's and nothing else: inside a sweep or a notebook, each rank would replay the whole program.
+Lightning would start the other ranks by running its own command line again. Inside a sweep or a notebook,
+each rank would then replay the whole program. These ranks get one job's config and nothing else.
 """
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from metriclab.errors import InputError, RunError
 from metriclab.runs.config import Config
-from metriclab.training.signals import HeldSignals
+from metriclab.training.signals import STOPS, HeldSignals
 
-_MARK = "METRICLAB_JOB"
+_MARK = "METRICLAB_JOB"  # the folder through which the ranks and their starter talk
+_GRACE_SECONDS = 15  # after one rank has failed, for the others to close their dashboards and leave
 
 
 def is_launched() -> bool:
@@ -25,54 +31,115 @@ def is_launched() -> bool:
     return _MARK in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def run_in_processes(config: Config) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        job = subprocess.Popen([sys.executable, "-m", __name__], env=os.environ | {_MARK: folder})
-        signals = HeldSignals()
-        signals.hold()
-        try:
-            while job.poll() is None:
-                if signals.received:
-                    job.send_signal(signal.SIGTERM)
-                    job.wait()
-                with suppress(subprocess.TimeoutExpired):
-                    job.wait(0.2)
-        finally:
-            signals.release()
-        if signals.received and job.returncode:
-            signals.deliver(signals.received, before_exit=lambda: None)
-        if (report := Path(folder, "error")).exists():
-            raise (InputError if job.returncode == 2 else RunError)(report.read_text(encoding="utf-8"))
-        if job.returncode:
-            raise RunError(
-                f"A process of the run died (exit code {job.returncode}). Run the same command with run_dir={config['run_dir']} to go on."
-            )
+def run_in_processes(config: Config, listeners: Sequence[Callable[[dict[str, float]], None]]) -> None:
+    with HeldSignals() as signals:
+        while True:
+            with tempfile.TemporaryDirectory() as name, _ranks(config, Path(name)) as ranks:
+                stops = _attend(ranks, Path(name), signals, listeners)
+                failure = _failure(ranks, Path(name), config["run_dir"])
+            signals.deliver(stops)
+            if failure is None:
+                return
+            # A launcher may shrug a signal off, as submitit does with SIGTERM. The run then goes on.
+            if not stops:
+                raise failure
 
 
-def _exit_with_parent() -> None:
-    """End this process when the one that started it is gone, even if it waits in a collective."""
-    import threading
-    import time
+@contextmanager
+def _ranks(config: Config, folder: Path) -> Iterator[list[subprocess.Popen]]:
+    from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
-    def watch(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "rows").touch()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    shared = {"GLOO_SOCKET_IFNAME": loopback} | os.environ
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
+    shared |= {_MARK: str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks: list[subprocess.Popen] = []
+    try:
+        for index in map(str, range(config["trainer"]["devices"])):
+            own = {"RANK": index, "LOCAL_RANK": index}
+            command = [sys.executable, "-P", "-m", __name__]
+            ranks.append(subprocess.Popen(command, env=shared | own, stdin=subprocess.PIPE))
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
 
-    threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+
+def _attend(
+    ranks: list[subprocess.Popen],
+    folder: Path,
+    signals: HeldSignals,
+    listeners: Sequence[Callable[[dict[str, float]], None]],
+) -> list[int]:
+    """Pass signals down and logged rows up until the ranks have ended. Returns those signals."""
+    stops: list[int] = []
+    deadline, running, unread = float("inf"), True, ""
+    with (folder / "rows").open() as rows:
+        while running and time.monotonic() < deadline:
+            time.sleep(0.05)
+            codes = [rank.poll() for rank in ranks]
+            running = None in codes
+            if any(codes) or (folder / "error").exists():
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            for stop in signals.take():
+                stops.append(stop)
+                for rank in ranks:
+                    rank.terminate()
+            *lines, unread = (unread + rows.read()).split("\n")
+            for line in lines:
+                for listener in listeners:
+                    listener(json.loads(line))
+    return stops
+
+
+def _failure(ranks: list[subprocess.Popen], folder: Path, run_dir: str) -> Exception | None:
+    """The first cause. The errors of ranks that have lost a peer say nothing of it."""
+    codes = [rank.returncode for rank in ranks]
+    if all(code == 0 for code in codes):
+        return None
+    killed = [(index, -code) for index, code in enumerate(codes) if code and code < 0]
+    error = pickle.loads((folder / "error").read_bytes()) if (folder / "error").exists() else None
+    if isinstance(error, InputError | RunError):
+        return error
+    if killed:
+        cause = f"Rank {killed[0][0]} was ended by {signal.Signals(killed[0][1]).name}"
+        cause += ", which the system also sends when memory runs out" * (killed[0][1] == signal.SIGKILL)
+    elif error:
+        return RunError(error)
+    else:
+        cause = f"The ranks ended with exit codes {codes}"
+    return RunError(f"{cause}. Run the same command with run_dir={run_dir} to go on.")
+
+
+def _exit_with_starter() -> None:
+    """The starter holds the other end of standard input. This works even while a collective waits."""
+    os.read(0, 1)
+    os._exit(1)
 
 
 def _run_rank() -> int:
-    _exit_with_parent()
-    from metriclab.experiments.run import run_experiment
-
+    for stop in STOPS:  # until training holds them, end at once and without a traceback
+        signal.signal(stop, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_starter, daemon=True).start()
     folder = Path(os.environ[_MARK])
     try:
-        run_experiment(json.loads((folder / "config.json").read_text()))
-    except (InputError, RunError, OSError) as error:
-        (folder / "error").write_text(str(error), encoding="utf-8")
-        return 1 if isinstance(error, RunError) else 2
+        from metriclab.experiments.run import run_experiment
+
+        with (folder / "rows").open("a") as rows:
+            config = json.loads((folder / "config.json").read_text())
+            run_experiment(config, [lambda row: print(json.dumps(row), file=rows, flush=True)])
+    except Exception as error:
+        report: Exception | str = InputError(str(error)) if isinstance(error, OSError) else error
+        if not isinstance(report, InputError | RunError):
+            report = f"Rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"
+        own = folder / f"error{os.environ['RANK']}"
+        own.write_bytes(pickle.dumps(report))
+        with suppress(FileExistsError):  # the first to fail has the cause
+            (folder / "error").hardlink_to(own)
+        return 1
     return 0
 
 

@@ -1,19 +1,20 @@
 """A run's config as plain data, and what in it decides the result."""
 
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 from typing import Any
+
+from metriclab.choices import BUILT_IN
 
 Config = dict[str, Any]
 
 # Where and on what a run is carried out. The data's contents are compared through their fingerprint.
 _INCIDENTAL = (
-    *("run_dir", "config_dir", "choices", "logger", "data.root", "data.download", "trainer.log_every"),
-    *(
-        "trainer.accelerator",
-        "trainer.devices",
-        "trainer.num_nodes",
-        "trainer.workers",
-        "trainer.checkpoint_minutes",
-    ),
+    *("run_dir", "config_dir", "choices", "overrides", "release", "logger", "data.root", "data.download"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.workers"),
+    *("trainer.log_every", "trainer.checkpoint_minutes"),
 )
 NOTES = ("default_miner", "search")  # keys in a component's file that are not its arguments
 
@@ -32,13 +33,61 @@ def decisive(config: Config) -> dict[str, Any]:
     return {
         name: value
         for name, value in flatten(config).items()
-        if not f"{name}.".startswith(tuple(f"{key}." for key in _INCIDENTAL))
-        and not set(name.split(".")) & set(NOTES)
+        if not _is_under(name, _INCIDENTAL) and not set(name.split(".")) & set(NOTES)
     }
 
 
-def differences(before: Config, now: Config) -> list[str]:
-    old, new = decisive(before), decisive(now)
+@cache
+def release() -> str:
+    """A digest of metriclab's code and built-in configs. Unlike the version, it tells checkouts apart."""
+    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), *sorted(BUILT_IN.rglob("*.yaml"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+def differences(stored: Config, now: Config) -> list[str]:
+    """What the user has changed since `stored` was written."""
+    old, new = decisive(stored), decisive(now)
+    excused = changed_by_release(stored, now)
     return [
-        f"{name}: {old.get(name)} → {new.get(name)}" for name in old | new if old.get(name) != new.get(name)
+        f"{name}: {old.get(name)} → {new.get(name)}"
+        for name in old | new
+        if old.get(name) != new.get(name) and name not in excused
     ]
+
+
+def changed_by_release(stored: Config, now: Config) -> set[str]:
+    """The settings that differ although both commands ask the same of them: new ones, and new defaults."""
+    if stored.get("release") == release():
+        return set()
+    old, new = decisive(stored), decisive(now)
+    if "overrides" not in stored or "overrides" not in now:  # not made from a command, so all is asked for
+        return new.keys() - old.keys()
+    retyped = {
+        override.partition("=")[0].lstrip("+~").rpartition("@")[2]
+        for override in set(stored["overrides"]) ^ set(now["overrides"])
+    }
+    if "experiment" in retyped:  # it may set anything
+        return set()
+    return {name for name in old | new if old.get(name) != new.get(name) and not _is_under(name, retyped)}
+
+
+def with_stored_defaults(stored: Config, now: Config) -> Config:
+    """`now`, with the stored value wherever a release has changed a default.
+
+    Classes are never taken from `stored`: the folder may be someone else's, and `_target_` runs code.
+    """
+    old = decisive(stored)
+    kept = {name for name in changed_by_release(stored, now) & old.keys() if not name.endswith("_target_")}
+
+    def restored(node: Any, name: str) -> Any:
+        if name in kept:
+            return old[name]
+        if isinstance(node, dict):
+            return {key: restored(value, f"{name}.{key}".lstrip(".")) for key, value in node.items()}
+        return node
+
+    return restored(now, "")
+
+
+def _is_under(name: str, keys: Iterable[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{key}." for key in keys))

@@ -37,6 +37,16 @@ class RunFolder:
         return (self.path / "run.json").is_file()
 
     @property
+    def configured(self) -> bool:
+        """A run that was killed before this has nothing to go on from."""
+        return self.started and (self.path / "config.yaml").is_file()
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether something other than a run lies here. Hidden files do not count."""
+        return (self.path.is_file() or any(self.path.glob("[!.]*"))) and not self.started
+
+    @property
     def finished(self) -> bool:
         return (self.path / "metrics.json").is_file()
 
@@ -50,7 +60,14 @@ class RunFolder:
 
     def config(self) -> dict[str, Any]:
         """The resolved config, as plain data. Nothing in it is instantiated."""
-        return yaml.safe_load((self.path / "config.yaml").read_bytes())
+        path = self.path / "config.yaml"
+        try:
+            config = yaml.safe_load(path.read_bytes())
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is damaged: {' '.join(str(error).split())}") from error
+        if not isinstance(config, dict):
+            raise InputError(f"{path} is damaged: it holds no settings.")
+        return config
 
     def record(self) -> dict[str, Any]:
         """`run.json`: the run's id, versions, and the fingerprint and sizes of its split."""
@@ -69,7 +86,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Hold the folder for writing. The system drops the lock when its holder dies."""
+        """Hold the folder for writing. The lock ends with its holder, and forked workers do not keep it."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:

@@ -1,6 +1,5 @@
 """`last.ckpt`: all that a run needs to go on, as tensors and plain values."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,18 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
         cause = error.__context__ or error  # torch reports a failed write as its own bookkeeping error
         kept = "The previous checkpoint is whole: run" if path.exists() else "Run"
         raise RunError(
-            f"Could not write {path} ({cause}). {kept} the same command once there is room."
+            f"Could not write {path} ({cause}). {kept} the same command with run_dir={path.parent} once "
+            "there is room."
         ) from error
 
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is damaged. Delete it to start this run again from step 0.") from error
-    require_format(state.get("format"), FORMAT, path)
+    with path.open("rb") as file:
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # the unpickler raises whatever a stray byte leads it to
+            raise InputError(f"{path} is damaged. Delete it to start this run again from step 0.") from error
+    require_format(state.get("format") if isinstance(state, dict) else None, FORMAT, path)
     return state

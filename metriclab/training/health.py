@@ -1,57 +1,82 @@
 """Stops a run that has gone wrong, and says why."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from metriclab.errors import RunError
 
-PATIENCE = 5  # looks in a row; one unlucky batch is no reason to stop
+PATIENCE = 5  # batches in a row; one unlucky batch is no reason to stop
+LEAST_SPREAD = 1e-4  # of a batch's unit embeddings around their mean
 
 
 class Health:
-    def __init__(self, needs_pairs: bool) -> None:
-        self.needs_pairs = needs_pairs
-        self.unread: list[Tensor] = []  # losses stay on their device between looks, which saves a sync a step
+    def __init__(self, max_steps: int, needs_pairs: bool) -> None:
+        self.patience, self.needs_pairs = min(PATIENCE, max_steps), needs_pairs
+        self.unread: list[Tensor] = []  # these stay on their device between looks, which saves a sync a step
         self.collapsed = self.pairless = 0
 
-    def note(self, loss: Tensor) -> None:
-        self.unread.append(loss.detach())
+    @torch.no_grad()
+    def note(self, loss: Tensor, embeddings: Tensor) -> None:
+        self.unread.append(
+            torch.stack([loss.float(), (embeddings - embeddings.mean(0)).square().sum(1).mean()])
+        )
 
-    def look(self, step: int, embeddings: Tensor, usable_anchors: float) -> None:
-        self._require_finite_losses(step)
-        spread = float(embeddings.detach().std(0).norm())
-        self.collapsed = self.collapsed + 1 if spread < 1e-4 else 0
+    def look(self, step: int) -> None:
+        """Judge the steps since the last look, which end with `step`."""
+        noted = torch.stack(self.unread).tolist() if self.unread else []
+        self.unread.clear()
+        for at, (loss, variance) in enumerate(noted, step - len(noted) + 1):
+            if not math.isfinite(loss + variance):
+                raise _not_finite("embeddings" if math.isfinite(loss) else "loss", at)
+            self.collapsed = self.collapsed + 1 if variance < LEAST_SPREAD**2 else 0
+            if self.collapsed >= self.patience:
+                raise RunError(
+                    f"The embeddings collapsed at step {at - self.collapsed + 1}: all images get the same "
+                    "one. The likely cause is too high a rate, or miner=hard: lower optimizer.lr or change "
+                    "the miner, in a new run_dir."
+                )
+
+    def require_pairs(self, step: int, usable_anchors: float) -> None:
         self.pairless = self.pairless + 1 if self.needs_pairs and not usable_anchors else 0
-        if self.collapsed >= PATIENCE:
-            raise collapse(step)
-        if self.pairless >= PATIENCE:
+        if self.pairless >= self.patience:
             raise RunError(
                 f"Up to step {step}, no image in a batch has had both a positive and a negative, so there is "
                 "nothing to learn from. Classes need two or more images; or use loss=normalized_softmax."
             )
 
-    def require_finite(self, step: int, module: nn.Module) -> None:
-        """Vouch for a state before it is scored or saved: the last update may be what broke it."""
-        self._require_finite_losses(step)
-        if not torch.stack([parameter.isfinite().all() for parameter in module.parameters()]).all():
-            raise not_finite("weights", step)
-
-    def _require_finite_losses(self, step: int) -> None:
-        finite = torch.stack(self.unread).isfinite().tolist() if self.unread else []
-        self.unread.clear()
-        if not all(finite):
-            raise not_finite("loss", step - len(finite) + finite.index(False) + 1)
+    def vouch(self, step: int, module: nn.Module) -> None:
+        """Check a state before it is scored or saved: the last update may be what broke it."""
+        self.look(step)
+        values = [*module.parameters(), *module.buffers()]
+        if not torch.stack([value.isfinite().all() for value in values]).all():
+            raise _not_finite("weights", step)
 
 
-def not_finite(what: str, step: int) -> RunError:
+def require_finite(embeddings: Tensor, step: int) -> Tensor:
+    if not (embeddings.isfinite().all() and embeddings.any(1).all()):  # normalising an overflow gives zeros
+        raise _not_finite("embeddings", step)
+    return embeddings
+
+
+def require_usable_start(features: Tensor) -> Tensor:
+    """Check what the untrained model gives for a part of the data."""
+    if not features.isfinite().all():
+        raise RunError(
+            "At step 0, before any training, the backbone gives NaN or infinity. Check backbone.weights and "
+            "init_from, or try trainer.precision=32."
+        )
+    if len(features) > 1 and (features == features[0]).all():
+        raise RunError(
+            "At step 0, before any training, the embeddings are collapsed: all samples get the same one. "
+            "Check backbone.weights and init_from, and that the samples differ."
+        )
+    return features
+
+
+def _not_finite(what: str, step: int) -> RunError:
     return RunError(
         f"The {what} became NaN or infinite at step {step}. The likely cause is too high a rate: lower "
-        "optimizer.lr, or try trainer.precision=32. The last good checkpoint is kept."
-    )
-
-
-def collapse(step: int) -> RunError:
-    return RunError(
-        f"The embeddings have collapsed by step {step}: all images get the same one. Lower optimizer.lr, or "
-        "use a gentler miner than miner=hard. The last good checkpoint is kept."
+        "optimizer.lr or set trainer.precision=32, in a new run_dir."
     )

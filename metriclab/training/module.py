@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from metriclab.losses import Loss, Score
 from metriclab.mining import Batch, CrossBatchMemory, Miner
 from metriclab.models.embedder import Embedder
-from metriclab.models.inputs import infer
 from metriclab.training.loader import Loaded, Sampler
 from metriclab.training.optimizers import AdamW
 from metriclab.training.ranks import Rank
@@ -61,7 +60,7 @@ class MetricModule(LightningModule):
 
     def on_train_batch_start(self, loaded: Loaded, batch_idx: int) -> None:
         for rows, inputs in zip(loaded.rows[1:], loaded.inputs[1:], strict=True):
-            self.sampler.observe(rows, self.rank.gather(infer(self.network, inputs, self.rank.dtype)))
+            self.sampler.observe(rows, self.rank.infer(self.network, inputs))
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group["peak_lr"] * self.rates.share_of_peak(self.step, self.max_steps)
 

@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 
 from metriclab.console import progress_bar
 from metriclab.errors import InputError, RunError
-from metriclab.models.inputs import Inputs, embed
+from metriclab.models.inputs import Inputs, embed, infer
 
 T = TypeVar("T")
 
@@ -68,11 +68,14 @@ class Rank:
         parts[self.index] = embeddings
         return torch.cat(parts)
 
+    def infer(self, network: nn.Module, inputs: Tensor) -> Tensor:
+        """The network's output in evaluation mode for the global batch, of which `inputs` is a share."""
+        self._share_statistics(network)
+        return self.gather(infer(network, inputs, self.dtype))
+
     def embed(self, network: nn.Module, inputs: Inputs, rows: np.ndarray, title: str | None = None) -> Tensor:
         """The network's output for all `rows`, on every rank, each having computed its share."""
-        if self.count > 1:  # unsynchronised BatchNorm statistics differ by rank, and the first's are kept
-            for buffer in network.buffers():
-                distributed.broadcast(buffer, 0)
+        self._share_statistics(network)
         rows, mine = rows[self.share(len(rows))], None
         if len(rows):
             with progress_bar(title) as progress:
@@ -81,3 +84,9 @@ class Rank:
             return mine
         parts = self.everyone(mine if mine is None else mine.cpu())
         return torch.cat([part for part in parts if part is not None]).to(self.device)
+
+    def _share_statistics(self, network: nn.Module) -> None:
+        """Unsynchronised BatchNorm statistics differ by rank, and the first rank's are those saved."""
+        if self.count > 1:
+            for buffer in network.buffers():
+                distributed.broadcast(buffer, 0)

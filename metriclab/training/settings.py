@@ -15,6 +15,12 @@ from metriclab.errors import InputError
 from metriclab.models.precision import Precision, compute_dtype
 from metriclab.training.ranks import Rank
 
+_PRECISIONS: dict[torch.dtype, Literal["32-true", "16-mixed", "bf16-mixed"]] = {
+    torch.float32: "32-true",
+    torch.float16: "16-mixed",
+    torch.bfloat16: "bf16-mixed",
+}
+
 
 @dataclass(frozen=True)
 class TrainerSettings:
@@ -65,7 +71,7 @@ class TrainerSettings:
         return 0 if self.device_type == "cpu" else min(8, max(1, cores // self.devices - 1))
 
     def launch(self) -> tuple[Trainer, Rank]:
-        """Start or join the run's processes, so that they share the work before training as well."""
+        """Join the run's other processes now, so that they share the work before training as well."""
         _silence_lightning()
         launched_by_torchrun = TorchElasticEnvironment.detect()
         if launched_by_torchrun and (started := int(os.environ["WORLD_SIZE"])) != self.processes:
@@ -83,15 +89,13 @@ class TrainerSettings:
             else "auto",
             # Under SLURM, Lightning would otherwise expect one task per device and requeue on its own.
             plugins=[TorchElasticEnvironment() if launched_by_torchrun else LightningEnvironment()],
-            precision="32-true"
-            if dtype == torch.float32
-            else "16-mixed"
-            if dtype == torch.float16
-            else "bf16-mixed",
+            precision=_PRECISIONS[dtype],
             max_epochs=1,
             use_distributed_sampler=False,
             barebones=True,
         )
+        # Lightning's SIGTERM handler saves nothing, exits with 0, and calls a collective on one rank alone.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         if launcher := trainer.strategy.launcher:
             launcher.launch(trainer.strategy.setup_environment)
         return trainer, Rank(trainer.strategy.root_device, dtype, trainer.global_rank, trainer.world_size)

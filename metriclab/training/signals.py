@@ -2,37 +2,47 @@
 
 import signal
 import threading
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Iterable
+from typing import Any, Self
 
 # SIGUSR2 is how submitit announces a pre-emption or a time limit.
-_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+_ECHO_SECONDS = 1.0  # wrappers pass a Ctrl-C on, so one key press can arrive twice
 
 
 class HeldSignals:
-    def __init__(self) -> None:
+    """Inside the `with` block, signals wait for `take`. Those never taken are delivered at its end."""
+
+    def __enter__(self) -> Self:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        self.original: dict[int, Any] = {stop: signal.getsignal(stop) for stop in _STOPS if in_main_thread}
-        self.received = 0
+        self._waiting: list[int] = []
+        self._interrupted: float | None = None
+        self._original: dict[int, Any] = {
+            stop: signal.signal(stop, self._note) for stop in STOPS if in_main_thread
+        }
+        return self
 
-    def hold(self) -> None:
-        """Call this after Lightning has set its handlers: they save nothing, and exit with 0."""
-        for stop in self.original:
-            signal.signal(stop, self._note)
-
-    def release(self) -> None:
-        for stop, handler in self.original.items():
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for stop, handler in self._original.items():
             signal.signal(stop, handler or signal.SIG_DFL)
+        if error_type is None:
+            self.deliver(self.take())
 
-    def deliver(self, number: int, before_exit: Callable[[], None]) -> None:
-        """Exit as the signal asks or, if a launcher had a handler for it, leave the decision to that."""
-        self.received = 0
-        handler = self.original.get(number)
-        if callable(handler) and handler is not signal.default_int_handler:
+    def take(self) -> list[int]:
+        return [self._waiting.pop(0) for _ in range(len(self._waiting))]
+
+    def deliver(self, numbers: Iterable[int]) -> None:
+        """Exit as each signal asks or, if a launcher had a handler for it, leave the decision to that."""
+        for number in numbers:
+            handler = self._original.get(number)
+            if not callable(handler) or handler is signal.default_int_handler:
+                raise SystemExit(128 + number)
             handler(number, None)
-            return
-        before_exit()
-        raise SystemExit(128 + number)
 
     def _note(self, number: int, frame: object) -> None:
-        self.received = number
+        self._waiting.append(number)
+        if number == signal.SIGINT:
+            self._interrupted = self._interrupted or time.monotonic()
+            if time.monotonic() - self._interrupted > _ECHO_SECONDS:  # a second Ctrl-C will not wait
+                raise SystemExit(128 + number)

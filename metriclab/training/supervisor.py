@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -48,8 +49,7 @@ class Supervisor(Callback):
         self.val_every = (
             max(1, -(-module.max_steps // 5)) if settings.val_every == "auto" else settings.val_every
         )
-        self.health = Health(needs_pairs=module.miner is not None)
-        self.signals = HeldSignals()
+        self.health = Health(module.max_steps, needs_pairs=module.miner is not None)
         self.resumed = self.rank.first_does(lambda: load_checkpoint(folder.checkpoint))
         if self.resumed:
             module.step = self.resumed["step"]
@@ -76,12 +76,9 @@ class Supervisor(Callback):
                 self._start_sampler()
             trainer.callbacks = [self]  # type: ignore[attr-defined]
             module.train()
-            try:
-                with progress_bar("Training", module.step) as self.progress:
-                    trainer.fit(module, self.stream)
-            finally:
-                self.signals.release()
-                self.stream.close()
+            bar = progress_bar("Training", module.step)
+            with HeldSignals() as self.signals, closing(self.stream), bar as self.progress:
+                trainer.fit(module, self.stream)
             module.to(self.rank.device)  # Lightning moves it to the CPU when it is done
         return self.best if self.validate else Best(module.step, None, weights_of(module.network))
 
@@ -92,43 +89,48 @@ class Supervisor(Callback):
             say(f"The miner embedded the training images in {seconds:.0f} s.")
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.signals.hold()
         self.began = self.saved = time.monotonic()
         if self.resumed:
             trainer.optimizers[0].load_state_dict(self.resumed["optimizer"])
-            trainer.precision_plugin.load_state_dict(self.resumed["precision"])
+            if self.resumed["precision"]:  # `auto` may need a loss scaler here that it had no use for before
+                trainer.precision_plugin.load_state_dict(self.resumed["precision"])
             self.resumed = None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         module = self.module
         module.step = step = module.step + 1
-        self.health.note(module.last[1].total)
+        self.health.note(module.last[1].total, module.last[0].embeddings)
         self.progress(step, module.max_steps)
 
         milestone = step % self.val_every == 0 or step == module.max_steps
         if milestone or step % self.settings.log_every == 0:
             row = {"step": step} | self._measure(trainer)
             if milestone:
-                self.health.require_finite(step, module)
+                self.health.vouch(step, module)
                 row |= _prefixed("val", self._consider(self.validate(step)) if self.validate else {})
                 self._announce(row)
             self._log(row)
 
         overdue = time.monotonic() - self.saved >= 60 * self.settings.checkpoint_minutes
-        stop, overdue = map(max, zip(*self.rank.everyone((self.signals.received, overdue)), strict=True))
-        if stop or overdue or milestone:
-            self._save(trainer)
-        if stop:
+        signals, clocks = zip(*self.rank.everyone((self.signals.take(), overdue)), strict=True)
+        stops = list(dict.fromkeys(number for received in signals for number in received))
+        if stops or any(clocks) or milestone:
+            self.health.vouch(step, module)
+            if stops or not self.health.collapsed:  # a state in doubt must not replace a good one
+                self._save(trainer)
+        if stops:
             how = f"Run the same command with run_dir={self.folder.path} to go on."
-            self.signals.deliver(stop, before_exit=lambda: say(f"Stopped and saved after step {step}. {how}"))
+            say(f"Asked to stop, and saved after step {step}. {how}")
+            self.signals.deliver(stops)
 
     def _measure(self, trainer: Trainer) -> dict[str, float]:
+        self.health.look(self.module.step)
         batch, score = self.module.last
         tensors = {"loss": score.total.detach()} | score.parts | batch.diagnostics()
         values = dict(
             zip(tensors, torch.stack([value.float() for value in tensors.values()]).tolist(), strict=True)
         )
-        self.health.look(self.module.step, batch.embeddings, values["usable_anchors"])
+        self.health.require_pairs(self.module.step, values["usable_anchors"])
         return _prefixed("train", values | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
 
     def _consider(self, scores: Scores) -> Scores:
@@ -143,9 +145,8 @@ class Supervisor(Callback):
             seconds=round((time.monotonic() - self.began) / (step - steps.start) * (steps.stop - step))
         )
         score = f"  validation MAP@R {100 * row['val/map@r']:.1f}" if "val/map@r" in row else ""
-        say(
-            f"step {step:>{len(str(steps.stop))}}/{steps.stop}  loss {row['train/loss']:.4f}{score}  {left} left"
-        )
+        place = f"{step:>{len(str(steps.stop))}}/{steps.stop}"
+        say(f"step {place}  loss {row['train/loss']:.4f}{score}  {left} left")
 
     def _log(self, row: dict[str, float]) -> None:
         if self.curves:
@@ -154,7 +155,6 @@ class Supervisor(Callback):
                 listener(row)
 
     def _save(self, trainer: Trainer) -> None:
-        self.health.require_finite(self.module.step, self.module)
         state = {
             "step": self.module.step,
             "state_dict": self.module.state_dict(),

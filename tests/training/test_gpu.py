@@ -1,0 +1,135 @@
+import gc
+import math
+import warnings
+
+import pytest
+import torch
+
+from metriclab.errors import RunError
+from metriclab.models.embedder import Encoder
+from metriclab.runs.folder import RunFolder
+from metriclab.runs.model import load_model
+from metriclab.training.checkpoint import load_checkpoint, save_checkpoint
+from metriclab.training.module import MetricModule
+from metriclab.training.supervisor import Supervisor
+from tests.training.jobs import STATEFUL, train, train_until
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+GPU = ["trainer.accelerator=auto", "trainer.precision=auto", "trainer.workers=2"]
+
+
+def assert_finished_with_whole_curves(folder):
+    assert 0 < folder.metrics()["test"]["map@r"] <= 1
+    assert [row["step"] for row in folder.curves()] == list(range(13))
+    assert all(math.isfinite(value) for row in folder.curves() for value in row.values())
+
+
+def test_gpu_auto_precision_is_bf16_with_float32_weights(tmp_path, monkeypatch):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this GPU has no bf16")
+    seen, forward = set(), Encoder.forward
+
+    def watched(self, images):
+        seen.add((images.device.type, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")))
+        return forward(self, images)
+
+    monkeypatch.setattr(Encoder, "forward", watched)
+    folder = train(tmp_path, *GPU, "trainer.workers=auto", "trainer.max_steps=200", "trainer.val_every=50")
+    assert {dtype for device, dtype in seen if device == "cuda"} == {torch.bfloat16}
+    assert {parameter.dtype for parameter in load_model(tmp_path).parameters()} == {torch.float32}
+    losses = [row["train/loss"] for row in folder.curves()[1:]]
+    assert sum(losses[-20:]) < sum(losses[:20])
+
+
+def test_gpu_fp16_resumes_with_its_loss_scale(tmp_path):
+    checkpoint = RunFolder(tmp_path).checkpoint
+    train_until(7, tmp_path, *GPU, "trainer.precision=16")
+    state = load_checkpoint(checkpoint)
+    assert state["step"] == 4 and state["precision"]["scale"] > 0
+    state["precision"]["scale"] = 3.0  # a new scaler would only ever have powers of two
+    save_checkpoint(checkpoint, state)
+    assert_finished_with_whole_curves(train(tmp_path, *GPU, "trainer.precision=16"))
+    assert load_checkpoint(checkpoint)["precision"]["scale"] == 3.0
+
+
+@pytest.mark.parametrize("lag", [[], ["miner=stochastic_class", "miner.lag=1"]], ids=["ahead", "no lag"])
+def test_gpu_workers_load_the_same_batches(tmp_path, monkeypatch, lag):
+    batches, step = [], MetricModule.training_step
+
+    def watched(self, loaded):
+        assert loaded.inputs[0].is_cuda
+        batches.append(loaded.inputs[0].cpu())
+        return step(self, loaded)
+
+    monkeypatch.setattr(MetricModule, "training_step", watched)
+    # The miner's choice follows the model, which a GPU need not repeat exactly, so give it no say.
+    same = ["miner.beta=null", "miner.alphas=[100]"] if lag else []
+    for workers in (0, 3):
+        train(tmp_path / str(workers), *GPU, *lag, *same, f"trainer.workers={workers}")
+    assert len(batches) == 24
+    assert torch.equal(torch.stack(batches[:12]), torch.stack(batches[12:]))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        STATEFUL,
+        ["miner=stochastic_class", "miner.features=fresh", "loss=normalized_softmax"],
+        ["loss=contrastive", "memory=40"],
+        ["loss=proxy_anchor", "backbone.frozen=true", "trainer.workers=auto"],
+    ],
+    ids=["bank and memory", "fresh and proxies", "memory", "frozen"],
+)
+def test_gpu_methods_with_state_resume(tmp_path, method):
+    train_until(7, tmp_path, *GPU, *method)
+    assert_finished_with_whole_curves(train(tmp_path, *GPU, *method))
+
+
+def test_gpu_run_goes_on_on_a_cpu(tmp_path):
+    train_until(7, tmp_path, *GPU, *STATEFUL)
+    assert_finished_with_whole_curves(train(tmp_path, *GPU, *STATEFUL, "trainer.accelerator=cpu"))
+
+
+def test_gpu_sync_batch_norm_gives_a_model_that_loads(tmp_path):
+    train(tmp_path, *GPU, "trainer.sync_batch_norm=true", "data.val_fraction=0")
+    assert load_model(tmp_path)(torch.rand(2, 3, 16, 16)).shape == (2, 16)
+
+
+def test_gpu_out_of_memory_names_the_settings_to_lower(tmp_path):
+    heavy = ["backbone=resnet18", "backbone.pretrained=false", "data.image_size=224", "batch_size=96"]
+    gc.collect()
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 600 * 2**20  # a step keeps about 2 GB of activations
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(RunError, match=r"Out of memory\. Lower batch_size, data\.image_size"):
+            train(tmp_path, *GPU, *heavy, "trainer.precision=32")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [[], ["miner=semi_hard", "memory=40"], ["loss=normalized_softmax"], ["trainer.precision=16"]],
+    ids=["default", "memory", "proxies", "fp16"],
+)
+def test_gpu_steps_between_logged_ones_never_wait_for_it(tmp_path, monkeypatch, method):
+    end_of_step, watched = Supervisor.on_train_batch_end, []
+
+    def watch_steps_12_to_19(self, *args):
+        end_of_step(self, *args)
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn" if 11 <= self.module.step < 19 else "default")
+        watched.append(torch.cuda.get_sync_debug_mode())
+
+    monkeypatch.setattr(Supervisor, "on_train_batch_end", watch_steps_12_to_19)
+    sparse = ["trainer.max_steps=20", "trainer.val_every=20", "trainer.log_every=10"]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            train(tmp_path, *GPU, *sparse, *method)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum(watched) == 8
+    waits = {f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)}
+    assert not waits
