@@ -33,10 +33,10 @@ DATA = Path(os.environ.get("METRICLAB_DATA", "data"))
 CUB = "CUB_200_2011/images"
 CASES = {  # timm's name, pixels, photos, how many of them
     "resnet18-96": ("resnet18.tv_in1k", 96, "grocery", 768),
-    "resnet18": ("resnet18.tv_in1k", 224, CUB, 192),
-    "resnet50": ("resnet50.a1_in1k", 224, CUB, 72),
-    "mobilenetv3": ("mobilenetv3_large_100.ra_in1k", 224, CUB, 256),
-    "dinov2_small": ("vit_small_patch14_dinov2.lvd142m", 224, CUB, 48),
+    "resnet18": ("resnet18.tv_in1k", 224, CUB, 144),
+    "resnet50": ("resnet50.a1_in1k", 224, CUB, 64),
+    "mobilenetv3": ("mobilenetv3_large_100.ra_in1k", 224, CUB, 192),
+    "dinov2_small": ("vit_small_patch14_dinov2.lvd142m", 224, CUB, 32),
 }
 
 

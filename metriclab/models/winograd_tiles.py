@@ -21,7 +21,8 @@ def _compiled(function: Callable) -> Any:
         return njit(nogil=True, fastmath={"contract"})(function)
 
 
-@njit(fastmath={"contract"}, forceinline=True, _nrt=False)
+# Without numba's runtime, a call counts no references to the arrays.
+@njit(fastmath={"contract"}, forceinline=True, _nrt=False)  # type: ignore[call-overload]
 def _mix(out: Any, to: int, weights: Any, source: Any, start: int, step: int, length: int, plus: Any) -> None:
     """A run of `out` becomes the weighted sum of runs of `source` that lie `step` apart, and `plus`."""
     for i in range(np.uint64(length)):  # unsigned, or each index would be checked for being negative

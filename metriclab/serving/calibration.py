@@ -4,6 +4,9 @@ A false match is a photo of something that the index does not hold, whose best s
 threshold. That is the best of all the index's photos, so it rises as the index grows, and a rate for single
 pairs would say little. Each index is therefore searched for the run's validation photos, with each photo's
 own class hidden, and keeps the similarities that these *strangers* reach.
+
+Real strangers often resemble the index's things more than the validation classes do. So its own labelled
+photos play the stranger too, and the stricter of the two thresholds holds.
 """
 
 import math
@@ -30,17 +33,16 @@ class Threshold:
     false_match_rate: float  # as asked for, or the lowest that so few photos can show
     source: str  # the photos that it was calibrated on
     photos: int
+    own_photos: int  # of the index, on which it holds the rate as well
     test_rate: float | None  # measured on the run's test classes
-    own_rate: float | None  # measured on the index's own labelled photos
 
     def __str__(self) -> str:
-        text = (
-            f"No match below {self.similarity:.3f}, for {100 * self.false_match_rate:.3g}% false matches "
-            f"on {self.photos:,} {self.source}."
+        own = f" and {self.own_photos:,} of the index's own" if self.own_photos else ""
+        measured = "" if self.test_rate is None else f" Measured on test classes: {self.test_rate:.1%}."
+        return (
+            f"No match below {self.similarity:.3f}, for at most {100 * self.false_match_rate:.3g}% false "
+            f"matches on {self.photos:,} {self.source}{own}.{measured}"
         )
-        rates = {"test classes": self.test_rate, "the index's own classes": self.own_rate}
-        measured = [f"{rate:.1%} on {name}" for name, rate in rates.items() if rate is not None]
-        return f"{text} Measured: {', '.join(measured)}." if measured else text
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +60,17 @@ class Calibration:
             raise InputError(f"The false-match rate must lie between 0 and 1, not {false_match_rate!r}.")
         if not (count := len(self.strangers)):
             return None
-        # A new stranger is as likely to fall in any of the count + 1 gaps between the known ones.
-        gaps = min(max(math.floor(false_match_rate * (count + 1) + 1e-9), 1), count)
-        similarity = float(np.sort(self.strangers)[-gaps]) + 1e-6
-        test, own = (
-            float((best >= similarity).mean()) if len(best) else None for best in (self.test, self.own)
-        )
-        return Threshold(similarity, max(false_match_rate, 1 / (count + 1)), self.source, count, test, own)
+        own = self.own if len(self.own) >= _ENOUGH else self.own[:0]
+        similarity = max(_above(best, false_match_rate) for best in (self.strangers, own) if len(best))
+        test_rate = float((self.test >= similarity).mean()) if len(self.test) else None
+        rate = max(false_match_rate, 1 / (count + 1))
+        return Threshold(similarity, rate, self.source, count, len(own), test_rate)
+
+
+def _above(best: np.ndarray, rate: float) -> float:
+    # A new stranger is as likely to fall in any one of the gaps between and around the known ones.
+    gaps = min(max(math.floor(rate * (len(best) + 1) + 1e-9), 1), len(best))
+    return float(np.sort(best)[-gaps]) + 1e-6
 
 
 def calibrate(cells: Cells, labels: np.ndarray, val: HeldOut | None, test: HeldOut | None) -> Calibration:

@@ -37,7 +37,8 @@ def export_onnx(model: Model, path: str | Path) -> float:
     path = output_file(path, ".onnx")
     if sum(weights.nbytes for weights in model.network.state_dict().values()) > _MOST_BYTES:
         raise InputError("This model has over 2 GB of weights, which is more than one ONNX file can hold.")
-    network = copy.deepcopy(model.network).cpu()
+    # A copy of a traced torchvision model comes back in training mode.
+    network = model.network if model.device.type == "cpu" else copy.deepcopy(model.network).cpu().eval()
     name = "images" if network.encoder else "vectors"
     with replacing(path) as scratch:
         try:

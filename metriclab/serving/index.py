@@ -20,7 +20,7 @@ from metriclab.serving.model import Model
 from metriclab.serving.partition import NEIGHBOURS, others_first
 from metriclab.serving.photos import as_photos
 
-NEAR_DUPLICATE = 0.98
+NEAR_DUPLICATE = 0.95
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Index:
         links = coo_array((np.ones(close.sum()), (close.nonzero()[0], rows[close])), shape=(len(self),) * 2)
         members = connected_components(links, directed=False)[1]
         sets: dict[int, list[Match]] = {}
-        for row in np.flatnonzero(close.any(axis=1)):
+        for row in np.flatnonzero(close.any(axis=1)).tolist():
             sets.setdefault(members[row], []).append(self._match(row, scores[row, 0]))
         found = [matches for matches in sets.values() if len(matches) > 1]
         return sorted(found, key=lambda matches: -max(match.similarity for match in matches))
@@ -130,7 +130,7 @@ class Index:
         labels = np.array([entry.label for entry in self._file.entries])
         other = (labels[rows] != labels[:, None]) & (labels[rows] != "")
         found = []
-        for row in np.flatnonzero((labels != "") & other.all(axis=1) & other.any(axis=1)):
+        for row in np.flatnonzero((labels != "") & other.all(axis=1) & other.any(axis=1)).tolist():
             photo = self._match(row, 1)
             found.append(Suspect(photo.path, photo.label, self._matches(rows[row], scores[row])))
         return sorted(
@@ -165,5 +165,5 @@ class Index:
 
 
 def _require_similarity(name: str, value: Any) -> None:
-    if not (isinstance(value, Real) and abs(value) <= 1):
+    if not (isinstance(value, Real) and abs(float(value)) <= 1):
         raise InputError(f"The {name} is a cosine, so it must lie from -1 to 1, not {value!r}.")

@@ -26,6 +26,7 @@ from metriclab.models.precision import Precision, compute_dtype
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.photos import as_photos
 
+_PRECISIONS = tuple(name for name in get_args(Precision) if isinstance(name, str))
 _NAMED = 200  # broken photos in one message
 
 
@@ -47,7 +48,7 @@ class Model:
         device: str = "auto",
         precision: Precision = 32,
     ) -> None:
-        require_choice("precision", str(precision), {str(name) for name in get_args(Precision)})
+        require_choice("precision", str(precision), _PRECISIONS)
         self.device = _device(device)
         self.dtype = compute_dtype(precision, self.device)
         self.network = network.to(self.device).eval()

@@ -50,7 +50,7 @@ def _k_means(points: np.ndarray, count: int) -> np.ndarray:
 
     means = faiss.Kmeans(points.shape[1], count, niter=_ROUNDS, spherical=True, seed=0)
     means.train(points)
-    return means.centroids
+    return np.asarray(means.centroids)
 
 
 def _neighbours(vectors: np.ndarray, queries: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def as_photos(given: Any) -> list[Photo]:
 def _is_one(given: Any) -> bool:
     if isinstance(given, np.ndarray) and given.dtype.kind in "UO":
         return False
-    if len(shape := getattr(given, "shape", ())) > 1:
+    if len(shape := list(getattr(given, "shape", []))) > 1:
         return len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNELS or shape[2] in _CHANNELS))
     return isinstance(given, str | bytes) or not isinstance(given, Iterable)
 

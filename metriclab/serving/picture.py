@@ -30,18 +30,15 @@ def save_picture(results: Sequence[Result], path: str | Path, queries: Any = Non
         raise InputError("There are no results to draw.")
     photos = {name for result in results for name in (result.query, *(m.path for m in result.matches))}
     path = output_file(path, *SUFFIXES, inputs=photos)
-    openers = [partial(open_image, result.query) for result in results]
-    shown = zip(
-        results[:MOST_ROWS],
-        openers if queries is None else [p.open for p in as_photos(queries)],
-        strict=False,
-    )
+    openers: list[Callable[[], Image.Image]] = [partial(open_image, result.query) for result in results]
+    if queries is not None:
+        openers = [photo.open for photo in as_photos(queries)]
     width, height = _SIDE + _GAP, _SIDE + 2 * _LINE + 2 * _GAP
     columns = min(max(len(result.matches) for result in results), MOST_COLUMNS)
     sheet = Image.new(
         "RGB", ((columns + 1) * width + 3 * _GAP, min(len(results), MOST_ROWS) * height + _GAP), "white"
     )
-    for row, (result, query) in enumerate(shown):
+    for row, (result, query) in enumerate(zip(results[:MOST_ROWS], openers, strict=False)):
         top = _GAP + row * height
         verdict = ("no match", _NOT_FOUND) if result.label is None else (result.label or "match", _FOUND)
         _tile(sheet, _GAP, top, query, verdict, Path(result.query).name)

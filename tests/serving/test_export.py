@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from metriclab.errors import InputError, RunError
+from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import Embedder, Head
 from metriclab.serving import Model, export, export_onnx
 
@@ -44,3 +45,14 @@ def test_the_extra_is_named_when_it_is_missing(model, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"metriclab\[onnx\]"):
         export_onnx(model, tmp_path / "model.onnx")
+
+
+def test_a_torchvision_model_is_exported_in_evaluation_mode(tmp_path, monkeypatch):
+    encoder = Backbone("torchvision", "resnet18", pretrained=False).encoder("native", 32, "crop")
+    modes = []
+    monkeypatch.setattr(export, "_convert", lambda network, *rest: rest[-1].touch())
+    monkeypatch.setattr(
+        export, "_distance", lambda net, *_: modes.extend(m.training for m in net.modules()) or 0
+    )
+    export_onnx(Model(Embedder(encoder, Head(encoder.width, None))), tmp_path / "model.onnx")
+    assert modes and not any(modes)

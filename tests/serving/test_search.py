@@ -78,6 +78,15 @@ def test_validation_classes_in_the_index_are_no_false_matches(model, build, make
         assert threshold.source == source and 0.3 < threshold.similarity < 0.7
 
 
+def test_the_rate_holds_among_things_more_alike_than_the_validation_classes(model, build, tagged, makers):
+    calibrated = Model(model.network, {"val": HeldOut(*makers.clustered(100, 2, seed=1))}.get, "cpu")
+    vectors, labels = makers.clustered(600, 2)
+    vectors[:, 0] += 1
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    results = build(vectors[:600], labels[:600], calibrated).search(tagged(vectors[600:], labels[600:]), 1)
+    assert 0.02 < np.mean([result.label is not None for result in results]) < 0.09
+
+
 def test_with_no_validation_part(model, build, tagged, makers):
     vectors, labels = makers.clustered(30, 4)
     bare = Model(model.network, device="cpu")
@@ -100,7 +109,7 @@ def test_duplicates_and_suspects(build, makers):
     vectors[1] = (near := vectors[0] + 0.05 * vectors[200]) / np.linalg.norm(near)
     labels[50], labels[250] = labels[299], ""
     index = build(vectors, labels)
-    assert [[int(m.path) for m in same] for same in index.duplicates()] == [list(range(100, 115)), [0, 1]]
+    assert [[int(m.path) for m in same] for same in index.duplicates(0.98)] == [list(range(100, 115)), [0, 1]]
     assert [len(same) for same in index.duplicates(1)] == [15]
     (suspect,) = index.suspects()
     assert (suspect.path, suspect.label) == ("50", "0-9")

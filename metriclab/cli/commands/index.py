@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--duplicates",
         nargs="?",
         type=float,
-        const=0.98,
+        const=0.95,
         metavar="SIMILARITY",
-        help="list sets of photos at least this similar (default: 0.98)",
+        help="list sets of photos at least this similar (default: 0.95)",
     )
     add(
         "--suspects",

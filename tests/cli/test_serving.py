@@ -1,0 +1,126 @@
+"""From a folder of photos to a search, through the command line, with a run that was really trained."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from metriclab.cli.main import main
+
+
+def draw(path, label, take):
+    patches = np.random.default_rng(label).integers(256, size=(4, 4, 3))
+    pixels = (patches + np.random.default_rng([label, take]).normal(0, 45, patches.shape)).clip(0, 255)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.astype(np.uint8)).resize((44, 36), Image.Resampling.BILINEAR).save(path)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    for label in range(30):
+        for take in range(5):
+            draw(folder / f"photos/{label:03}/{take}.png", label, take)
+    overrides = ["data=folder", f"data.root={folder}/photos", f"run_dir={folder}/run", "backbone=tiny"]
+    assert main(["train", *overrides, "trainer.max_steps=20", "trainer.accelerator=cpu"]) == 0
+    assert (
+        main(["index", f"{folder}/run", f"{folder}/photos", "-o", f"{folder}/shop.index", "--device=cpu"])
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture
+def call(trained, tmp_path, monkeypatch, capsys):
+    """Run a command in a copy of the folder, and give what it printed."""
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "Vögel (2024), neu"))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+    def call(command, code=0):
+        capsys.readouterr()
+        assert main(command.split()) == code
+        return capsys.readouterr()
+
+    return call
+
+
+def test_embed_writes_what_training_scored_and_evaluate_reads(call, tmp_path):
+    call("embed run photos -o all.npz")
+    found, test = np.load("all.npz"), np.load("run/test.npz")
+    assert found["embeddings"].dtype == np.float32 and found["labels"].dtype.kind == "U"
+    assert all(map(os.path.isfile, found["paths"]))
+    ours = found["embeddings"][np.isin(found["labels"], test["labels"])]
+    assert np.vecdot(ours, test["embeddings"]).min() > 0.999  # training may have computed in bf16
+    assert json.loads(call("evaluate all.npz --json").out)["queries"] == 150
+    assert "150 added" in call("index run all.npz -o other.index").out
+    assert len(json.loads(call("search shop.index all.npz --json").out)) == 150
+
+
+def test_search_prints_json_or_text(call):
+    printed = call("search shop.index photos/007/0.png photos/008 -k 2 --json --picture out/found.jpg")
+    results = json.loads(printed.out)
+    assert [result["label"] for result in results] == ["007"] + ["008"] * 5
+    assert list(results[0]) == ["query", "label", "matches"] and results[0]["query"] == "photos/007/0.png"
+    best, _ = results[0]["matches"]
+    assert list(best) == ["path", "label", "similarity"] and best["similarity"] == pytest.approx(1)
+    assert "5% false matches on 25 validation photos" in printed.err and "on test classes" in printed.err
+    assert Image.open("out/found.jpg").format == "JPEG"
+
+    Image.new("RGB", (30, 30), "grey").save("grey.png")
+    assert call("search shop.index grey.png --threshold 0.999").out.startswith("grey.png: no match\n")
+    assert json.loads(call("search shop.index grey.png --threshold 0.999 --json").out)[0]["label"] is None
+
+
+def test_index_reports_changes_duplicates_and_suspects(call):
+    shutil.copy("photos/001/0.png", "photos/002/copy.png")
+    shutil.copy("run/model.json", "photos/002/broken.jpg")
+    printed = call("index run photos -o shop.index")
+    assert printed.out.startswith("1 added, 0 changed, 0 removed, 150 unchanged; 0 embedded.")
+    assert "002/broken.jpg" in printed.err
+    report = json.loads(call("index shop.index --duplicates 0.9999 --suspects 1 --json").out)
+    assert [[photo["label"] for photo in same] for same in report["duplicates"]] == [["001", "002"]]
+    assert any(suspect["path"].endswith("copy.png") for suspect in report["suspects"])
+    assert "copy.png  002, among 001" in call("index shop.index --duplicates --suspects 1").out
+
+
+def test_odd_file_names_need_no_labels_and_stay_on_their_line(call):
+    os.mkdir("loose")  # noqa: PTH102
+    shutil.copy("photos/001/0.png", name := os.fsdecode(b"loose/\xff\n\x1b[red].png"))
+    call("embed run loose -o loose.npz")
+    assert np.load("loose.npz")["labels"].tolist() == [""]
+    call("index run loose -o loose.index")
+    assert call("search loose.index loose --picture found.png").out.count(r"\udcff\n\x1b[red].png") == 2
+    assert json.loads(call("search loose.index loose --json").out)[0]["matches"][0]["path"].endswith(name)
+
+
+def test_export_needs_only_the_index(call):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    assert "Wrote shop.onnx" in call("export shop.index -o shop.onnx").out
+    assert onnxruntime.InferenceSession("shop.onnx").get_inputs()[0].shape == ["batch", 3, 32, 32]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("embed nowhere photos -o a.npz", "no run folder"),
+        ("embed run nowhere -o a.npz", "no folder or CSV"),
+        ("embed run photos -o photos", "is a folder"),
+        ("embed run photos -o run/model.json", "must end in .npz"),
+        ("embed run run/val.npz -o a.npz", "takes images"),
+        ("index run photos", "-o INDEX"),
+        ("index run", "no index file"),
+        ("index run run -o shop.index", "no images"),
+        ("search run photos/001/0.png", "no index file"),
+        ("search photos/001/0.png shop.index", "not a metriclab index"),
+        ("search shop.index a.jpg b.jpg", "b.jpg: missing"),
+        ("search shop.index photos/001 -k 0", "k must"),
+        ("search shop.index photos/001/0.png --picture photos/001/0.png", "is an input"),
+        ("export run -o shop.index", "must end in .onnx"),
+    ],
+)
+def test_mistakes_are_explained(call, command, message):
+    printed = call(command, code=2)
+    assert message in printed.err and not printed.out
