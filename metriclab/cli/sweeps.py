@@ -36,6 +36,6 @@ def print_outcome(outcome: "Outcome", notes: Sequence[str] = ()) -> None:
     print("", as_text(compare([outcome.path])), "", *notes, f"Sweep folder: {outcome.path}", sep="\n")
     if failed:
         raise RunError(
-            f"{len(failed)} of {len(outcome.jobs)} jobs failed; {outcome.path / 'sweep.json'} has the reasons. "
+            f"{len(failed)} of {len(outcome.jobs)} jobs failed; sweep.json has the reasons. "
             f"The same command with run_dir={outcome.path} tries them again."
         )

@@ -96,7 +96,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
 def default_miner(loss: Config | None) -> str | None:
     """The miner that a loss's file names. A sum has that of its first term to take one."""
     if not loss or "default_miner" in loss:
-        return loss and loss["default_miner"] or None
+        return loss["default_miner"] if loss else None
     named = [default_miner(term) for term in loss.get("terms", {}).values()]
     return next((name for name in named if name != "none"), "none" if named else None)
 

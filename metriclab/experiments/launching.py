@@ -1,13 +1,15 @@
 """Carries out a sweep's tasks: one after another, side by side, or wherever a Hydra launcher sends them."""
 
+import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self, TypeVar
@@ -60,10 +62,19 @@ class Launcher:
 
     def run(self, tasks: Sequence[Callable[[], Result]], folder: Path) -> list[Result]:
         count = self.side_by_side(len(tasks))
-        if not tasks or (self.kind == "BasicLauncher" and count == 1):
-            return [task() for task in tasks]
-        share = str(max(1, torch.get_num_threads() // count))
-        with env_override(dict.fromkeys(_THREAD_LIMITS, share) if count > 1 else {}), _unwinding_on_sigterm():
+        share = max(1, torch.get_num_threads() // max(count, 1))
+        variables = dict.fromkeys(_THREAD_LIMITS if count > 1 else (), share) | dict(
+            self.settings.hydra.job.env_set
+        )
+        with env_override({name: str(value) for name, value in variables.items()}):
+            if not tasks or (self.kind == "BasicLauncher" and count == 1):
+                return [task() for task in tasks]
+            return self._launch(tasks, folder, count)
+
+    def _launch(self, tasks: Sequence[Callable[[], Result]], folder: Path, count: int) -> list[Result]:
+        if self.kind in ("BasicLauncher", "JoblibLauncher") and count > 1:
+            tasks = [partial(_as_child_of, os.getpid(), task) for task in tasks]
+        with _unwinding_on_sigterm():
             try:
                 if self.kind == "BasicLauncher":
                     return joblib.Parallel(count, batch_size=1)(joblib.delayed(task)() for task in tasks)
@@ -93,8 +104,7 @@ class Launcher:
                 partial(_do_numbered, tasks),
                 config,
             )
-        with env_override({key: str(value) for key, value in self.settings.hydra.job.env_set.items()}):
-            returned = launcher.launch([[f"task={number}"] for number in range(len(tasks))], 0)
+        returned = launcher.launch([[f"task={number}"] for number in range(len(tasks))], 0)
         return [job.return_value for job in returned]
 
 
@@ -128,6 +138,24 @@ def saying_to(log: Path | None) -> Iterator[None]:
 
 def _do_numbered(tasks: Sequence[Callable[[], Result]], config: DictConfig) -> Result:
     return tasks[config.task]()
+
+
+def _as_child_of(parent: int, task: Callable[[], Result]) -> Result:
+    _exit_with(parent)
+    return task()
+
+
+@cache
+def _exit_with(parent: int) -> None:
+    """The workers of a killed sweep would otherwise train on, and keep its folders from the next command."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.getpid() != parent:  # joblib runs tasks in place where it cannot start processes
+        threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

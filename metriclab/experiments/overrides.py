@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from metriclab.errors import InputError
 
 PATH_KEYS = ("data.root", "run_dir", "init_from", "backbone.weights")
-MAX_JOBS = 10_000
+MAX_JOBS = 1_000
 
 
 def key_of(override: str) -> str:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from hydra.types import RunMode
@@ -60,16 +61,16 @@ def plan(
     """The grid's jobs. A pairing without a meaning is skipped; any other mistake refuses the whole sweep."""
     points = _points(overrides, config_dir, name)
     shared = set(points[0]).intersection(*points)
-    jobs, names = [], {}
+    compose = cache(partial(compose_draft, config_dir=config_dir, name=name))
+    jobs: list[Job] = []
+    names: dict[str, str] = {}
     for typed in points:
         varying = [item for item in typed if item not in shared]
         # A seed that is typed is always in the name, so that a later command can add another.
-        named = [item for item in typed if item in varying or key_of(item) == "seed"]
+        named = [item for item in typed if item in varying or (key_of(item), name) == ("seed", "train")]
         jobs.append(job := Job(folder_name(named), varying, typed=typed))
         try:
-            job.draft = compose_draft(
-                [item for item in typed if not key_of(item).startswith("hydra")], config_dir, name
-            )
+            job.draft = _draft(typed, compose)
             check(job, job.draft)
         except PairingError as error:
             if len(points) == 1:
@@ -107,6 +108,13 @@ def _points(overrides: Sequence[str], config_dir: Path | None, name: str) -> lis
         params = OmegaConf.to_container(sweeper)["params"] or {}  # type: ignore[index, call-overload]
         points += grid([*experiment, *(f"{key}={value}" for key, value in params.items()), *others])
     return points
+
+
+def _draft(typed: Sequence[str], compose: Callable[[tuple[str, ...]], Draft]) -> Draft:
+    """Hydra takes a quarter of a second to compose, so jobs that differ in their seed share that work."""
+    seeds = [item for item in typed if re.fullmatch("seed=[0-9]+", item)]
+    rest = [item for item in typed if item not in seeds and not key_of(item).startswith("hydra")]
+    return compose(tuple(rest)).with_values({key_of(item): int(item.partition("=")[2]) for item in seeds})
 
 
 def _hash(text: str) -> str:

@@ -38,6 +38,8 @@ def run_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> Outco
     launcher, folder = Launcher.of(jobs, "train"), folder_of(jobs)
     with folder.enrol(jobs, partial(_check_folder, folder)):
         waiting = [(job.name, job.draft) for job in jobs if job.draft and job.status == "pending"]
+        # A job that takes its process down, as running out of memory can, must not block the rest for ever.
+        waiting.sort(key=lambda job: RunFolder(folder.path / job[0]).started)
         announce(folder, jobs, "job")
         logged = launcher.side_by_side(len(waiting)) > 1
         tasks = [

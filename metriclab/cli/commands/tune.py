@@ -1,0 +1,48 @@
+"""Search a method's settings on validation, then train the best with several seeds and score test.
+
+  metriclab tune loss=contrastive data=cub data.root=CUB_200_2011 backbone.frozen=true
+  metriclab tune -m loss=contrastive,normalized_softmax tune.trials=30 tune.folds=3 tune.workers=2
+  metriclab tune 'loss.margin=interval(0.1,0.3)' 'per_class=choice(2,4,8)' optimizer.lr=1e-3
+
+The learning rate and the spaces of the loss and the miner are searched. A range replaces or adds to
+them, and a plain value fixes its setting. The same command with the same run_dir continues a search.
+"""
+
+import argparse
+import shlex
+
+from metriclab.cli.experiments import add_experiment_arguments
+from metriclab.cli.sweeps import print_configs, print_outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_experiment_arguments(parser)
+    parser.add_argument(
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="tune each combination of the listed values, on one budget",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from metriclab.experiments.spaces import split_ranges
+    from metriclab.experiments.trials import as_words
+    from metriclab.experiments.tuning import plan_methods, run_tuning
+
+    if args.cfg:
+        print_configs(plan_methods(*split_ranges(args.overrides, args.multirun), args.config_dir))
+        return 0
+
+    outcome, winners = run_tuning(args.overrides, args.config_dir, args.multirun)
+    notes = [f"{best.name}: {as_words(best.values)}" for best in winners]
+    if winners:
+        file = winners[0].experiment
+        if args.config_dir:
+            reuse = f"To use them, copy the files in {file.parent} to {args.config_dir / 'experiment'}."
+        else:
+            command = ["metriclab", "train", "--config-dir", str(file.parents[1]), f"experiment={file.stem}"]
+            reuse = f"To train with them: {shlex.join(command)}"
+        notes = ["The best settings on validation:", *(f"  {note}" for note in notes), reuse]
+    print_outcome(outcome, notes)
+    return 0
