@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,14 @@ from yaml import YAMLError
 
 from metriclab.choices import BUILT_IN, config_groups
 from metriclab.errors import InputError, unknown
-from metriclab.experiments.overrides import key_of, literal_path, quoted, values_of, without_interpolation
+from metriclab.experiments.overrides import (
+    key_of,
+    literal_path,
+    override_for,
+    quoted,
+    values_of,
+    without_interpolation,
+)
 from metriclab.runs.config import Config, flatten
 
 
@@ -29,6 +37,7 @@ class Draft:
     settings: Config
     choices: dict[str, str | None]  # by group, or by `group@package`
     config_dir: Path | None
+    overrides: list[str]  # what was asked for; the rest are defaults
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """This draft with other values for some dotted names."""
@@ -37,7 +46,10 @@ class Draft:
             if key not in known:
                 raise unknown("setting", key, _near(key, known))
             OmegaConf.update(settings, key, without_interpolation(value), merge=False)
-        return replace(self, settings=_plain(settings))
+        kept = [item for item in self.overrides if key_of(item) not in values]
+        return replace(
+            self, settings=_plain(settings), overrides=kept + list(starmap(override_for, values.items()))
+        )
 
     def resolve(self) -> Config:
         choices = {group: choice for group, choice in self.choices.items() if "@" not in group}
@@ -48,7 +60,8 @@ class Draft:
             )
         with as_input_errors():
             config: Any = OmegaConf.to_container(OmegaConf.create(self.settings), resolve=True)
-        return config | {"choices": choices, "config_dir": self.config_dir and str(self.config_dir.resolve())}
+        config_dir = self.config_dir and str(self.config_dir.resolve())
+        return config | {"choices": choices, "config_dir": config_dir, "overrides": self.overrides}
 
 
 def compose_config(
@@ -64,7 +77,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
         if len(values_of(override)) > 1:
             raise InputError(f"'{override}' lists several values. Add -m to run a job for each.")
     paths = {key_of(item): path for item in overrides if (path := literal_path(item)) is not None}
-    overrides = [item for item in overrides if key_of(item) not in paths]
+    overrides = typed = [item for item in overrides if key_of(item) not in paths]
 
     composed = compose_hydra(
         [item for item in overrides if not key_of(item).startswith("miner.")], config_dir, name
@@ -90,7 +103,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
             f"loss={choices['loss']} scores classes, not pairs or triplets, so miner={choices['miner']} has "
             "nothing to choose. Leave the miner out, or use miner=stochastic_class."
         )
-    return Draft(settings, choices, config_dir).with_values(paths)
+    return Draft(settings, choices, config_dir, typed).with_values(paths)
 
 
 def default_miner(loss: Config | None) -> str | None:

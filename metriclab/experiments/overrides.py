@@ -1,5 +1,6 @@
 """Hydra overrides as typed on a command line, where paths are literal."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -60,6 +61,13 @@ def grid(overrides: Sequence[str]) -> list[list[str]]:
     if (size := math.prod(map(len, axes.values()))) > MAX_JOBS:
         raise InputError(f"This grid has {size:,} jobs, and the limit is {MAX_JOBS:,}. Try `metriclab tune`.")
     return [list(job) for job in product(*axes.values())]
+
+
+def override_for(key: str, value: str | float | None) -> str:
+    """The override that sets a single value."""
+    if not isinstance(value, str):
+        return f"{key}={json.dumps(value)}"
+    return f"{key}={value}" if literal_path(f"{key}={value}") == value else f"{key}={quoted(value)}"
 
 
 def without_interpolation(value: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -83,7 +84,9 @@ def plan(
             ) from error
         config = job.draft.resolve()
         job.name = job.name or folder_name([f"loss={config['choices']['loss']}"])
-        job.digest = _hash(json.dumps(config | {"run_dir": None}, sort_keys=True, default=str))
+        job.digest = _hash(
+            json.dumps(config | {"run_dir": None, "overrides": None}, sort_keys=True, default=str)
+        )
         if (twin := names.setdefault(job.digest, job.name)) != job.name:
             job.status, job.reason, job.draft = "skipped", f"It is the same as {twin}.", None
     if not any(job.draft for job in jobs):
@@ -105,7 +108,8 @@ def _points(overrides: Sequence[str], config_dir: Path | None, name: str) -> lis
     points = []
     for experiment in grid(chosen):
         sweeper = hydra_settings([*experiment, *others], config_dir, name).hydra.sweeper
-        params = OmegaConf.to_container(sweeper)["params"] or {}  # type: ignore[index, call-overload]
+        unresolved: Any = OmegaConf.to_container(sweeper)
+        params = unresolved.get("params") or {}
         points += grid([*experiment, *(f"{key}={value}" for key, value in params.items()), *others])
     return points
 

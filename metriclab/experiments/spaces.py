@@ -51,7 +51,8 @@ Space = dict[str, Range | Choice]  # by dotted name
 
 def split_ranges(overrides: Sequence[str], multirun: bool) -> tuple[list[str], dict[str, Any]]:
     """The ordinary overrides, and those that ask for a search, in the form of `search` entries."""
-    ordinary, ranges = [], {}
+    ordinary = []
+    ranges: dict[str, Any] = {}
     for override in overrides:
         parsed = None if literal_path(override) is not None else parse(override)
         if parsed is None or not parsed.is_sweep_override():
@@ -89,7 +90,7 @@ def _is_protocol(name: str) -> bool:
 
 
 def _entries(node: Config, prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in node.items():
         if key == "search" and value is not None:
             if not isinstance(value, dict):

@@ -63,7 +63,7 @@ def _check_folder(folder: SweepFolder, job: Job) -> None:
     run = RunFolder(folder.path / job.name)
     if not run.finished:
         job.status = "pending"
-    if job.draft and job.status == "pending" and (run.path / "config.yaml").is_file():
+    if job.draft and job.status == "pending" and run.configured:
         config = job.draft.resolve()
         # The stored config has a number for each `auto`; the run itself compares those.
         unsettled = tuple(f"{key}: " for key, value in flatten(config).items() if value == "auto")

@@ -13,6 +13,7 @@ from filelock import FileLock
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.config import Draft, PairingError
+from metriclab.experiments.overrides import key_of
 from metriclab.experiments.planning import Job
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder, read_json
@@ -89,7 +90,9 @@ class SweepFolder:
         given = {f"logger.{key}": label for key, label in labels.items() if logger.get(key, "") is None}
         config = draft.with_values({"run_dir": str(self.path / name)} | given | (values or {})).resolve()
         config.pop("tune", None)
-        return config
+        return config | {
+            "overrides": [item for item in config["overrides"] if not key_of(item).startswith("tune.")]
+        }
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Job]]:

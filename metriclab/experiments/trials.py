@@ -188,7 +188,8 @@ class Search:
 
     def _terms(self) -> dict[str, str]:
         """All that must stay the same for the trials to be comparable."""
-        config = self.draft.resolve() | {"score_test": None}
+        config = self.draft.resolve()
+        del config["score_test"]
         config["tune"] = {name: config["tune"][name] for name in ("folds", "lr_factor")}
         searched = {name: "searched" for name in ["optimizer.lr"] if self.searches_rate} | self.space
         return {name: str(value) for name, value in (decisive(config) | searched).items()}

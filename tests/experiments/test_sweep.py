@@ -69,6 +69,14 @@ def test_a_job_that_repeats_another_is_skipped():
     )
 
 
+def test_a_config_lists_the_overrides_that_give_it_back():
+    values = {"run_dir": "a, 'b'", "loss.margin": 1e-05, "logger.name": "x=[1], ${y}", "score_test": False}
+    config = planned("seed=4", "logger=wandb", "loss.margin=1")[0].draft.with_values(values).resolve()
+    again = compose_config(config["overrides"])
+    assert sorted(again.pop("overrides")) == sorted(config.pop("overrides"))
+    assert again == config
+
+
 def test_a_job_gives_the_weights_of_the_same_run_alone(small):
     small += ["optimizer.lr=0.05", "data.val_fraction=0"]
     assert main(["train", "-m", *small, "seed=0,1"]) == 0
