@@ -18,6 +18,7 @@ from metriclab.experiments.features import FeatureCache
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.start import fit_head, inherit
+from metriclab.mining.class_means import point_at_class_means
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.config import Config
@@ -144,8 +145,10 @@ class Experiment:
         if kind.fit_images == 0 or (kind.fit_images and learns_from_scratch):
             return False
         rows = np.linspace(0, total - 1, min(kind.fit_images or total, total)).astype(int)
-        features = self._untrained_features("train", rows)
-        fit_head(self.model.head, kind, features, torch.from_numpy(self.labels[rows]), scorer)
+        features, labels = self._untrained_features("train", rows), torch.from_numpy(self.labels[rows])
+        fit_head(self.model.head, kind, features, labels, scorer)
+        if (proxies := self.method.loss.proxies) is not None:  # or the first steps would chase random ones
+            point_at_class_means(proxies, self.model.head(features.to(self.rank.device)), labels)
         return True
 
     def _untrained_features(self, part: str, rows: np.ndarray | slice = slice(None)) -> Tensor:

@@ -34,7 +34,7 @@ class Health:
             if self.collapsed >= self.patience:
                 raise RunError(
                     f"The embeddings collapsed at step {at - self.collapsed + 1}: all images get the same "
-                    "one. The likely cause is too high a rate, or miner=hard: lower optimizer.lr or change "
+                    "one. The likely cause is too high a rate, or miner=hardest: lower optimizer.lr or change "
                     "the miner, in a new run_dir."
                 )
 
