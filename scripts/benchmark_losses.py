@@ -71,7 +71,9 @@ def cases(classes: int, dim: int, per_class: int) -> dict[str, Case]:
             peer_triplet(),
             peer_miners.TripletMarginMiner(0.2, "semihard"),
         ),
-        "triplet, hard": Case(triplet, mining.HardMiner(), peer_triplet(), peer_miners.BatchHardMiner()),
+        "triplet, hardest": Case(
+            triplet, mining.HardestMiner(), peer_triplet(), peer_miners.BatchHardMiner()
+        ),
         "triplet, random": Case(
             triplet, mining.RandomMiner(), peer_triplet(triplets_per_anchor=1), is_random=True
         ),

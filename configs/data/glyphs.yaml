@@ -16,4 +16,4 @@ data:
     max_aspect: 1.15
     flip: false  # b is not d
 trainer:
-  max_steps: 500
+  max_steps: 400

@@ -2,9 +2,9 @@
 _target_: metriclab.losses.MultiSimilarityLoss
 default_miner: multi_similarity
 alpha: 2.0
-beta: 50.0
+beta: 10.0
 base: 0.5
 search:
   alpha: {low: 1, high: 8, log: true}
-  beta: {low: 10, high: 100, log: true}
+  beta: {low: 4, high: 60, log: true}
   base: {low: 0.2, high: 0.9}

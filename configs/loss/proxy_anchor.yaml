@@ -4,7 +4,7 @@ default_miner: none
 num_classes: auto
 embedding_dim: auto
 margin: 0.1
-scale: 32.0
+scale: 12.0
 search:
   margin: {low: 0.0, high: 0.3}
-  scale: {low: 8, high: 64, log: true}
+  scale: {low: 6, high: 64, log: true}

@@ -1,2 +1,2 @@
-# Each anchor's farthest positive with its nearest negative.
+# Every triplet in the wrong order: d(a,n) < d(a,p).
 _target_: metriclab.mining.HardMiner

@@ -2,5 +2,4 @@
 defaults: [stochastic_class, _self_]
 
 beta: null
-search:
-  beta: [null]
+search: null

@@ -28,7 +28,7 @@ def build(node: Any, where: str, shape: dict[str, int] | None = None, **given: A
     }
     if "_target_" not in node:
         return settings
-    target = _locate(node["_target_"], where)
+    target = locate(node["_target_"], where)
     check_settings(target, settings, where)
     try:
         return target(**settings, **given)
@@ -50,7 +50,7 @@ def check(node: Any, where: str, apart: tuple[str, ...] = ()) -> None:
             key: value for key, value in settings.items() if key not in apart and not isinstance(value, dict)
         }
         known = {key: value for key, value in plain.items() if not (key in SHAPE_KEYS and value == "auto")}
-        check_settings(_locate(node["_target_"], where), known, where)
+        check_settings(locate(node["_target_"], where), known, where)
 
 
 def take(settings_class: Any, node: Config, where: str) -> tuple[Any, Config]:
@@ -90,7 +90,7 @@ def _check_value(name: str, value: Any, hint: Any) -> None:
         raise InputError(f"{name} must be {' or '.join(wanted)}, not {value!r}.") from None
 
 
-def _locate(target: str, where: str) -> Callable[..., Any]:
+def locate(target: str, where: str) -> Callable[..., Any]:
     try:
         return instantiate({"_target_": target, "_partial_": True}).func
     except Exception as error:

@@ -12,7 +12,7 @@ from metriclab.data.check import Check, check_samples
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.evaluation import Evaluator
-from metriclab.experiments.components import build, check, take
+from metriclab.experiments.components import build, check, locate, take
 from metriclab.experiments.config import PairingError
 from metriclab.experiments.dashboards import Dashboard
 from metriclab.experiments.dataset import DataSettings
@@ -63,6 +63,14 @@ class Recipe:
         self.dashboard: Dashboard | None = build(config.get("logger"), "logger") or None
         check(self._reader, "data")
         check(config["loss"], "loss")
+        if "_target_" not in config["loss"]:
+            raise InputError("The loss's file needs a _target_: the dotted name of its class.")
+        if not getattr(locate(config["loss"]["_target_"], "loss"), "stands_alone", True):
+            name = config["choices"]["loss"]
+            raise PairingError(
+                f"loss={name} only pulls, so alone it collapses the embeddings. Add it to another loss: "
+                f"loss=sum loss@loss.terms.second={name}"
+            )
         check(config.get("miner"), "miner", apart=_BATCH_MINER_PARTS)
         if self.run.batch_size % self.trainer.processes:
             raise InputError(

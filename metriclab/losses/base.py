@@ -26,6 +26,7 @@ class Loss(nn.Module):
     """Turns B × D embeddings and their B labels into a scalar."""
 
     takes_miner = False
+    stands_alone = True  # false for a loss that is only a term to add to another
 
     @property
     def proxies(self) -> Tensor | None:

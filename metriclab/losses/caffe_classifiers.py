@@ -114,5 +114,7 @@ class CaffeEuclideanLoss(ClassLoss):
     It only pulls, and is least when all embeddings coincide: add it to a loss that also pushes.
     """
 
+    stands_alone = False
+
     def measure(self, batch: Batch) -> Score:
         return Score(caffe.euclidean_loss(batch.unit, F.embedding(batch.labels, self.weight)))

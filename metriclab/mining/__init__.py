@@ -5,6 +5,7 @@ from metriclab.mining.batch import Batch
 from metriclab.mining.check import check_miner
 from metriclab.mining.distance_weighted import DistanceWeightedMiner
 from metriclab.mining.hard import HardMiner
+from metriclab.mining.hardest import HardestMiner
 from metriclab.mining.memory import CrossBatchMemory
 from metriclab.mining.multi_similarity import MultiSimilarityMiner
 from metriclab.mining.pairs import Pairs
@@ -20,6 +21,7 @@ __all__ = [
     "CrossBatchMemory",
     "DistanceWeightedMiner",
     "HardMiner",
+    "HardestMiner",
     "Miner",
     "MultiSimilarityMiner",
     "Pairs",

@@ -75,3 +75,22 @@ class ChosenTriplets:
         if margin < math.inf:
             weight *= self.negatives.distance < reach(self.positives, margin, squared)
         return self.positives.weighted(weight), self.negatives.weighted(weight)
+
+
+@dataclass(frozen=True)
+class Band:
+    """The triplets whose negative lies less than `width` beyond their positive or, `with_hard`, before it."""
+
+    positives: Pairs
+    negatives: Pairs
+    width: float
+    with_hard: bool = False
+
+    def pairs(self) -> tuple[Pairs, Pairs]:
+        positives, negatives = self.triplets()
+        return positives.weighted(positives.weight.sign_()), negatives.weighted(negatives.weight.sign_())
+
+    def triplets(self, margin: float = math.inf, squared: bool = False) -> tuple[Pairs, Pairs]:
+        distance = self.positives.distance.detach()
+        high = reach(self.positives, margin, squared).minimum(distance + self.width)
+        return count_triplets(self.positives, self.negatives, high, None if self.with_hard else distance)

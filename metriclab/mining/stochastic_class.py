@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from metriclab.errors import InputError
+from metriclab.mining.class_means import point_at_class_means
 
 Embed = Callable[[np.ndarray], Tensor]  # training rows to their unit embeddings, under the current model
 
@@ -61,14 +62,10 @@ class StochasticClassSampler:
         self.bank = torch.empty(0)
         self.last_chosen = np.full(len(labels), -1)
 
-    @torch.no_grad()
     def start(self, embed: Embed) -> None:
         """Fill the bank, and start each signature at its class's mean: random ones would mine at random."""
         embeddings = embed(np.arange(len(self.labels)))
-        sums = torch.zeros(self.signatures.shape).index_add_(
-            0, torch.from_numpy(self.labels), embeddings.cpu()
-        )
-        self.signatures.copy_(normalize(sums) * self.signatures.norm(dim=1, keepdim=True).cpu())
+        point_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
         if self.features == "bank":
             self.bank = embeddings
 

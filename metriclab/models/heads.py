@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class LinearHead:
     dim: int | Literal["auto"] = "auto"
     frozen: bool = False
     fit_images: int | None = 512
+    can_widen: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.dim != "auto" and self.dim < 2:
@@ -36,6 +37,8 @@ class LinearHead:
 
     def create(self, width: int) -> Head:
         head = Head(width, min(width, 512) if self.dim == "auto" else self.dim)
+        if head.dim > width and not self.can_widen:
+            raise InputError(f"head.dim={head.dim} cannot be fitted to features of only {width} dimensions.")
         assert head.projection is not None
         nn.init.orthogonal_(head.projection.weight)
         nn.init.zeros_(head.projection.bias)
@@ -59,6 +62,7 @@ class WhiteningHead(LinearHead):
     """Whitens by the within-class covariance plus `shrinkage` times its mean eigenvalue."""
 
     shrinkage: float | Sequence[float] = 1.0
+    can_widen: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +70,7 @@ class WhiteningHead(LinearHead):
             raise InputError(f"head.shrinkage must be above 0, not {self.shrinkage}.")
 
     def matrices(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Candidates:
-        dim, sizes = _fitted_dim(rotation), labels.bincount().clamp_min(1)
+        dim, sizes = len(rotation), labels.bincount().clamp_min(1)
         sums = centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, labels, centred)
         within = centred - (sums / sizes[:, None])[labels]
         variances, axes = torch.linalg.eigh(within.T @ within)
@@ -86,6 +90,7 @@ class LMNNHead(LinearHead):
     n_neighbors: int = 3
     mu: float = 0.5
     max_iter: int | Sequence[int] = 4
+    can_widen: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,17 +101,10 @@ class LMNNHead(LinearHead):
         from metriclab.estimators import LMNN
 
         for max_iter in _each(self.max_iter):
-            solver = LMNN(self.n_neighbors, self.mu, _fitted_dim(rotation), max_iter, random_state=0)
+            solver = LMNN(self.n_neighbors, self.mu, len(rotation), max_iter, random_state=0)
             components = solver.fit(centred.numpy(), labels.numpy()).components_
             yield f"head.max_iter={max_iter}", torch.tensor(components, dtype=torch.float64)
 
 
 def _each(setting: object) -> list:
     return np.ravel(setting).tolist()  # type: ignore[call-overload]
-
-
-def _fitted_dim(rotation: Tensor) -> int:
-    dim, width = rotation.shape
-    if dim > width:
-        raise InputError(f"head.dim={dim} cannot be fitted to features of only {width} dimensions.")
-    return dim

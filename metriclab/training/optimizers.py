@@ -80,7 +80,7 @@ class AdamW:
 @dataclass(frozen=True)
 class SGD(AdamW):
     momentum: float = 0.9
-    rate_factor: ClassVar[float] = 50.0
+    rate_factor: ClassVar[float] = 100.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -27,10 +27,8 @@ def photos(tmp_path):
 
 
 def test_a_wheel_trains_from_another_folder_and_says_only_what_matters(tmp_path, few_glyphs):
-    built = python(
-        "-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path), cwd=Path(__file__).parents[2]
-    )
-    zipfile.ZipFile(built.stdout.strip()).extractall(tmp_path)
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path), cwd=Path(__file__).parents[2])
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
     assert (tmp_path / "metriclab" / "configs" / "train.yaml").is_file()
 
     done = python("-m", "metriclab", "train", *few_glyphs, cwd=tmp_path)

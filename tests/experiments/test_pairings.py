@@ -12,13 +12,19 @@ GROUPS = config_groups()
 MINERS = [miner for miner in GROUPS["miner"] if miner not in ("auto", "none")]
 
 
+def steps(loss):
+    return 300 if loss == "proxy_anchor" else 50  # it first turns all embeddings away from the proxies
+
+
 def documented(loss):
-    """The loss's row of the table: its default miner, and whether it takes an in-batch one."""
+    """The loss's row of the table: its default miner, and if it takes in-batch and class-based mining."""
     manual = (Path(__file__).parents[2] / "docs" / "mining.md").read_text(encoding="utf-8")
     row = re.search(
-        rf"^\|[^|]*`{loss}`[^|]*\| `?(\w+)`? \| (learns|refused) \| learns \|$", manual, re.MULTILINE
+        rf"^\|[^|]*`{loss}`[^|]*\| `?(\w+)`? \| (learns|refused) \| (learns|refused) \|$",
+        manual,
+        re.MULTILINE,
     )
-    return row[1], row[2] == "learns"
+    return row[1], row[2] == "learns", row[3] == "learns"
 
 
 @pytest.mark.parametrize("miner", MINERS)
@@ -29,11 +35,10 @@ def test_learns_or_is_refused(loss, miner, train, vectors):
         f"loss={loss}",
         f"miner={miner}",
         "optimizer.lr=0.02",
-        "trainer.max_steps=50",
-        "trainer.val_every=25",
+        f"trainer.max_steps={steps(loss)}",
     ]
-    if not documented(loss)[1] and not miner.startswith("stochastic_class"):
-        with pytest.raises(PairingError, match="scores classes"):
+    if not documented(loss)[2 if miner.startswith("stochastic_class") else 1]:
+        with pytest.raises(PairingError, match=r"scores classes|only pulls"):
             train(*overrides)
         return
     metrics = train(*overrides).metrics()
@@ -44,5 +49,9 @@ def test_learns_or_is_refused(loss, miner, train, vectors):
 @pytest.mark.parametrize("loss", GROUPS["loss"])
 def test_auto_is_the_documented_miner_and_learns(loss, train, vectors):
     assert compose_config([f"loss={loss}"])["choices"]["miner"] == documented(loss)[0]
-    metrics = train(*vectors, f"loss={loss}", "optimizer.lr=0.02", "trainer.max_steps=50").metrics()
+    if not documented(loss)[2]:
+        return
+    metrics = train(
+        *vectors, f"loss={loss}", "optimizer.lr=0.02", f"trainer.max_steps={steps(loss)}"
+    ).metrics()
     assert metrics["test"]["map@r"] > metrics["baseline"]["map@r"] + 0.15

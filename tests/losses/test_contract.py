@@ -105,7 +105,7 @@ def test_batch_128_against_a_memory_of_16384():
 
 def test_a_sum_weights_its_terms_and_gives_the_miner_to_those_that_take_one():
     total = build(read_config("loss", "sum", "loss@loss.terms.first=lmnn", "loss.weights.second=0.3"), 5, 4)
-    (embeddings, labels), miner = sample(0), mining.HardMiner()
+    (embeddings, labels), miner = sample(0), mining.HardestMiner()
     first, second = total.terms["first"](embeddings, labels, miner), total.terms["second"](embeddings, labels)
     score = total.score(Batch(embeddings, labels), miner)
     torch.testing.assert_close((score.total, score.parts["first"]), (first + 0.3 * second, first))
@@ -151,7 +151,7 @@ def test_a_foreign_loss_with_a_miner_argument_gets_the_miner():
         def forward(self, embeddings, labels, miner=None):
             return 2 * losses.WeightedTripletLoss()(embeddings, labels, miner)
 
-    arguments = *sample(0), mining.HardMiner()
+    arguments = *sample(0), mining.HardestMiner()
     assert losses.as_loss(Doubled())(*arguments) == 2 * losses.WeightedTripletLoss()(*arguments)
 
 

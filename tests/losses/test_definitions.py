@@ -192,7 +192,7 @@ def test_proxy_losses_match_loops_and_pytorch_metric_learning(make, definition, 
     [
         (None, lambda *_: None),
         (mining.SemiHardMiner(0.3), peer_miners.TripletMarginMiner(0.3, "semihard")),
-        (mining.HardMiner(), peer_miners.BatchHardMiner()),
+        (mining.HardestMiner(), peer_miners.BatchHardMiner()),
         (mining.MultiSimilarityMiner(), peer_miners.MultiSimilarityMiner()),
     ],
     ids=["all", "semi_hard", "hard", "multi_similarity"],

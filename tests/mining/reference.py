@@ -19,6 +19,7 @@ CLASSES, DIM = 5, 4
 EXACT_MINERS = [
     mining.AllMiner(),
     mining.HardMiner(),
+    mining.HardestMiner(),
     mining.SemiHardMiner(0.3),
     mining.SemiHardMiner(1.0),
     mining.MultiSimilarityMiner(0.5),
@@ -87,9 +88,11 @@ class Loops:
             chosen = [(p, n) for p in ps for n in ns]
             if isinstance(miner, mining.SemiHardMiner):
                 chosen = [(p, n) for p, n in chosen if d[a][p] < d[a][n] < d[a][p] + miner.margin]
-            if isinstance(miner, mining.HardMiner) and chosen:
+            if isinstance(miner, mining.HardMiner):
+                chosen = [(p, n) for p, n in chosen if d[a][n] < d[a][p]]
+            if isinstance(miner, mining.HardestMiner) and chosen:
                 chosen = [(max(ps, key=d[a].__getitem__), min(ns, key=d[a].__getitem__))]
-            if isinstance(miner, mining.SemiHardMiner | mining.HardMiner):
+            if isinstance(miner, mining.SemiHardMiner | mining.HardMiner | mining.HardestMiner):
                 ps, ns = {p for p, _ in chosen}, {n for _, n in chosen}
             near += [(a, p) for p in ps]
             far += [(a, n) for n in ns]
@@ -108,7 +111,7 @@ def past_for(seed, labels):
 
 def config_names(group):
     names = {path.stem for path in (CONFIGS / group).glob("*.yaml")}
-    return sorted(names - {"auto", "none", "stochastic_class"})
+    return sorted(name for name in names - {"auto", "none"} if not name.startswith("stochastic_class"))
 
 
 def read_config(group, name, *overrides):

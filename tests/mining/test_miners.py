@@ -45,10 +45,11 @@ def test_pairs_and_triplet_counts_match_loops(miner, seed):
     ("ours", "theirs"),
     [
         (mining.SemiHardMiner(0.2), peer.TripletMarginMiner(0.2, "semihard")),
-        (mining.HardMiner(), peer.BatchHardMiner()),
+        (mining.HardMiner(), peer.TripletMarginMiner(0.2, "hard")),
+        (mining.HardestMiner(), peer.BatchHardMiner()),
         (mining.MultiSimilarityMiner(0.1), peer.MultiSimilarityMiner(0.1)),
     ],
-    ids=["semi_hard", "hard", "multi_similarity"],
+    ids=["semi_hard", "hard", "hardest", "multi_similarity"],
 )
 def test_pairs_match_pytorch_metric_learning(ours, theirs):
     embeddings, labels = sample(0, size=60)
