@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -91,6 +93,7 @@ class Model:
     def embed_collection(self, source: str | Path | Samples, skip_broken: bool = False) -> Embeddings:
         """A folder or CSV of images, or for a head an .npz file of vectors, with labels and full paths."""
         samples = source if isinstance(source, Samples) else self.read(source)
+        samples = replace(samples, groups=_typed_groups(samples.groups))
         if samples.vectors is not None:
             return Embeddings(
                 self._project(samples.vectors),
@@ -181,6 +184,14 @@ class Model:
 def unusable(heading: str, problems: list[str]) -> InputError:
     rest = [f"and {len(problems) - _NAMED:,} more"] if len(problems) > _NAMED else []
     return InputError("\n  ".join([heading, *problems[:_NAMED], *rest]))
+
+
+def _typed_groups(groups: np.ndarray | None) -> np.ndarray | None:
+    """Readers name a blank group after its line or row, which would tie it to that place in another file."""
+    if groups is None:
+        return None
+    sizes, made_up = Counter(names := groups.tolist()), re.compile(r"(line|row) \d+").fullmatch
+    return np.array(["" if sizes[name] == 1 and made_up(name) else name for name in names])
 
 
 def _device(name: str) -> torch.device:

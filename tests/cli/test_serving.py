@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +60,20 @@ def test_embed_writes_what_training_scored_and_evaluate_reads(call, tmp_path):
     assert len(json.loads(call("search shop.index all.npz --json").out)) == 150
 
 
+def test_evaluate_embeds_photos_itself(call):
+    call("embed run photos -o all.npz")
+    expected = json.loads(call("evaluate all.npz --json").out)
+    shutil.copy("photos/001/0.png", "photos/loose.png")
+    printed = call("evaluate run photos --json")
+    assert json.loads(printed.out) == expected and "1 image(s) with no label" in printed.err
+
+    # Only the last two rows share a group, and so may not find each other.
+    for name, take in [("queries.csv", 0), ("gallery.csv", 1)]:
+        Path(name).write_text(f"path,label,group\nphotos/001/{take}.png,a,\nphotos/002/{take}.png,b,shoot\n")
+    scores = json.loads(call("evaluate run queries.csv --gallery gallery.csv --json").out)
+    assert (scores["queries"], scores["skipped"]) == (1, 1)
+
+
 def test_search_prints_json_or_text(call):
     printed = call("search shop.index photos/007/0.png photos/008 -k 2 --json --picture out/found.jpg")
     results = json.loads(printed.out)
@@ -87,7 +102,7 @@ def test_index_reports_changes_duplicates_and_suspects(call):
 
 
 def test_odd_file_names_need_no_labels_and_stay_on_their_line(call):
-    os.mkdir("loose")  # noqa: PTH102
+    Path("loose").mkdir()
     shutil.copy("photos/001/0.png", name := os.fsdecode(b"loose/\xff\n\x1b[red].png"))
     call("embed run loose -o loose.npz")
     assert np.load("loose.npz")["labels"].tolist() == [""]
@@ -110,6 +125,8 @@ def test_export_needs_only_the_index(call):
         ("embed run photos -o photos", "is a folder"),
         ("embed run photos -o run/model.json", "must end in .npz"),
         ("embed run run/val.npz -o a.npz", "takes images"),
+        ("evaluate run", "IMAGES"),
+        ("evaluate run photos/001", "no labels"),
         ("index run photos", "-o INDEX"),
         ("index run", "no index file"),
         ("index run run -o shop.index", "no images"),

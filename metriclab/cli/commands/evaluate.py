@@ -3,7 +3,11 @@
 VECTORS is an .npz file with `embeddings` (rows × dimensions) and `labels`. Each row searches all the
 others, or the rows of --gallery. If the file has `groups`, rows of one group never match each other.
 
+Given RUN and IMAGES, a folder or a CSV, it embeds every labelled photo with the run's model and scores
+them all, whatever split they are in. --gallery is then a folder or a CSV too.
+
 examples:
+  metriclab evaluate runs/shop new-photos
   metriclab evaluate test.npz --ks 1 10 100 --bootstrap
   metriclab evaluate queries.npz --gallery shop.npz --extras map mrr --per-class classes.csv
 """
@@ -13,6 +17,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from metriclab.cli.serving import add_hardware_arguments, listing
 from metriclab.errors import InputError
 from metriclab.spreadsheets import write_csv
 
@@ -24,8 +29,9 @@ _SETTINGS = ("ks", "metric", "extras", "fars", "bootstrap", "route", "seed")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("vectors", type=Path, metavar="VECTORS")
-    add("--gallery", type=Path, metavar="VECTORS", help="search this file's rows")
+    add("source", type=Path, metavar="VECTORS|RUN")
+    add("images", type=Path, nargs="?", metavar="IMAGES")
+    add("--gallery", type=Path, metavar="VECTORS|IMAGES", help="search these instead")
     add("-k", "--ks", nargs="+", type=int, metavar="K", help="for Recall and Precision (default: 1 2 4 8)")
     add("--metric", help="cosine (default) or euclidean")
     add("--extras", nargs="+", metavar="NAME", help="costlier scores: map, mrr, nmi, knn, forest")
@@ -39,21 +45,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-class", type=Path, metavar="CSV", help="write each label's scores")
     add("--per-query", type=Path, metavar="CSV", help="write each query's scores")
     add("--json", action="store_true", help="print the scores as one JSON document")
+    add("--skip-broken", action="store_true", help="leave out images that cannot be read, and name them")
+    add_hardware_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from metriclab.data.readers.vectors import read_vectors
     from metriclab.evaluation import Evaluator
 
     evaluator = Evaluator(
         **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     )
-    _check_outputs([args.per_class, args.per_query], [args.vectors, args.gallery])
-    queries = read_vectors(args.vectors, keep_float64=True)
+    _check_outputs([args.per_class, args.per_query], [args.source, args.images, args.gallery])
+    queries, *gallery = _embed(args) if args.images else _read(args)
     data = _arguments(queries, ("embeddings", "labels", "groups"), args.ignore_groups)
-    if args.gallery:
-        gallery = read_vectors(args.gallery, keep_float64=True)
-        data |= _arguments(gallery, ("gallery", "gallery_labels", "gallery_groups"), args.ignore_groups)
+    if gallery:
+        data |= _arguments(gallery[0], ("gallery", "gallery_labels", "gallery_groups"), args.ignore_groups)
     summary, scores = evaluator.detailed(**data)
 
     if args.per_class:
@@ -63,6 +69,36 @@ def run(args: argparse.Namespace) -> int:
         _write(args.per_query, [record | {"path": path} for path, record in records])
     print(json.dumps(summary) if args.json else _table(summary))
     return 0
+
+
+def _read(args: argparse.Namespace) -> list["Samples"]:
+    from metriclab.data.readers.vectors import read_vectors
+
+    if args.source.expanduser().is_dir():
+        raise InputError(f"{args.source} is a folder. Give an .npz file, or a run and then its IMAGES.")
+    return [read_vectors(path, keep_float64=True) for path in (args.source, args.gallery) if path]
+
+
+def _embed(args: argparse.Namespace) -> list["Samples"]:
+    from metriclab.console import say
+    from metriclab.data.samples import Samples
+    from metriclab.serving import load
+
+    model, embedded = load(args.source, args.device, args.precision), []
+    sources = [(path, model.read(path)) for path in (args.images, args.gallery) if path]
+    for path, samples in sources:
+        if (loose := samples.labels == "").all():
+            raise InputError(f"The images in {path} have no labels. Use class folders, or a `label` column.")
+        if loose.any():
+            say(f"Passed over {loose.sum():,} image(s) with no label in {path}.")
+    for _, samples in sources:
+        found = model.embed_collection(samples.take(samples.labels != ""), args.skip_broken)
+        if found.skipped:
+            say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
+        embedded.append(
+            Samples(found.paths, found.labels, Path(), groups=found.groups, vectors=found.vectors)
+        )
+    return embedded
 
 
 def _arguments(samples: "Samples", names: tuple[str, ...], ignore_groups: bool) -> dict[str, Any]:
