@@ -23,7 +23,7 @@ from metriclab.models.embedder import Embedder, Head
 from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
-from metriclab.training.health import require_finite, require_usable_start
+from metriclab.training.health import require_sound, require_usable_start
 from metriclab.training.loader import BatchStream
 from metriclab.training.module import MetricModule, weights_of
 from metriclab.training.ranks import Rank
@@ -108,7 +108,7 @@ class Experiment:
 
         def embed(part: str, step: int) -> Tensor:
             rows = np.arange(len(self.parts[part]))
-            return require_finite(rank.embed(network, inputs[part], rows, f"Embedding {part} images"), step)
+            return require_sound(rank.embed(network, inputs[part], rows, f"Embedding {part} images"), step)
 
         validate = (lambda step: scorer.validation(embed("val", step))) if "val" in scored else None
         module, stream = self._training(network, inputs["train"])

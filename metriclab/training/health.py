@@ -32,11 +32,7 @@ class Health:
                 raise _not_finite("embeddings" if math.isfinite(loss) else "loss", at)
             self.collapsed = self.collapsed + 1 if variance < LEAST_SPREAD**2 else 0
             if self.collapsed >= self.patience:
-                raise RunError(
-                    f"The embeddings collapsed at step {at - self.collapsed + 1}: all images get the same "
-                    "one. The likely cause is too high a rate, or miner=hardest: lower optimizer.lr or change "
-                    "the miner, in a new run_dir."
-                )
+                raise _collapse(at - self.collapsed + 1)
 
     def require_pairs(self, step: int, usable_anchors: float) -> None:
         self.pairless = self.pairless + 1 if self.needs_pairs and not usable_anchors else 0
@@ -54,9 +50,12 @@ class Health:
             raise _not_finite("weights", step)
 
 
-def require_finite(embeddings: Tensor, step: int) -> Tensor:
+def require_sound(embeddings: Tensor, step: int) -> Tensor:
+    """Check what the model of `step` gives for a part of the data."""
     if not (embeddings.isfinite().all() and embeddings.any(1).all()):  # normalising an overflow gives zeros
         raise _not_finite("embeddings", step)
+    if _all_equal(embeddings):
+        raise _collapse(step)
     return embeddings
 
 
@@ -67,12 +66,23 @@ def require_usable_start(features: Tensor) -> Tensor:
             "At step 0, before any training, the backbone gives NaN or infinity. Check backbone.weights and "
             "init_from, or try trainer.precision=32."
         )
-    if len(features) > 1 and (features == features[0]).all():
+    if _all_equal(features):
         raise RunError(
             "At step 0, before any training, the embeddings are collapsed: all samples get the same one. "
             "Check backbone.weights and init_from, and that the samples differ."
         )
     return features
+
+
+def _all_equal(rows: Tensor) -> bool:
+    return len(rows) > 1 and bool((rows == rows[0]).all())
+
+
+def _collapse(step: int) -> RunError:
+    return RunError(
+        f"The embeddings had collapsed at step {step}: all images get the same one. The likely cause is too "
+        "high a rate, or miner=hardest: lower optimizer.lr or change the miner, in a new run_dir."
+    )
 
 
 def _not_finite(what: str, step: int) -> RunError:
