@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -68,6 +69,15 @@ class Rank:
         parts[self.index] = embeddings
         return torch.cat(parts)
 
+    def fix_order_of_sums(self, model: Any) -> None:
+        """Make a CPU run on three or more ranks repeatable. `model` is the network as DDP wraps it.
+
+        DDP rearranges its gradients after a process's first step, and gloo adds the ranks' terms in an order
+        that depends on their place. A resumed run would round differently.
+        """
+        if self.count > 2 and self.device.type == "cpu":
+            model.register_comm_hook(self.count, _mean_in_rank_order)
+
     def infer(self, network: nn.Module, inputs: Tensor) -> Tensor:
         """The network's output in evaluation mode for the global batch, of which `inputs` is a share."""
         self._share_statistics(network)
@@ -90,3 +100,11 @@ class Rank:
         if self.count > 1:
             for buffer in network.buffers():
                 distributed.broadcast(buffer, 0)
+
+
+def _mean_in_rank_order(count: int, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(count)]
+    distributed.all_gather(parts, bucket.buffer())
+    mean: torch.futures.Future[Tensor] = torch.futures.Future()
+    mean.set_result(reduce(torch.add, parts) / count)
+    return mean

@@ -89,6 +89,7 @@ class Supervisor(Callback):
             say(f"The miner embedded the training images in {seconds:.0f} s.")
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.rank.fix_order_of_sums(trainer.strategy.model)
         self.began = self.saved = time.monotonic()
         if self.resumed:
             trainer.optimizers[0].load_state_dict(self.resumed["optimizer"])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import wraps
 
 import torch
 
@@ -16,8 +17,9 @@ from metriclab.experiments.run import run_experiment
 from metriclab.runs.folder import RunFolder
 from metriclab.training.checkpoint import load_checkpoint
 
+GLYPHS = ["data.classes=30", "data.per_class=6", "data.image_size=16"]
 SMALL = [
-    *("data.classes=30", "data.per_class=6", "data.image_size=16", "batch_size=16", "head.dim=16"),
+    *("batch_size=16", "head.dim=16"),
     *("trainer.max_steps=12", "trainer.val_every=4", "trainer.log_every=1"),
     *("trainer.accelerator=cpu", "trainer.precision=32", "evaluator=numpy"),
 ]
@@ -25,6 +27,7 @@ SMALL = [
 STATEFUL = ["miner=stochastic_class", "miner.refresh_every=2", "memory=40"]
 ENDLESS = ["trainer.max_steps=1000000", "trainer.val_every=1000000"]
 PATIENCE = 300  # seconds; only a hang gets near it
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Importing takes seconds and forking does not, so jobs are forked from a server that has imported.
 _FORKS = multiprocessing.get_context("forkserver")
@@ -32,7 +35,8 @@ _FORKS.set_forkserver_preload(["metriclab.experiments.run", "timm", "torch._dyna
 
 
 def arguments(folder, *overrides):
-    return [*SMALL, *overrides, f"run_dir={folder}"]
+    glyphs = [] if any(override.startswith("data=") for override in overrides) else GLYPHS
+    return [*glyphs, *SMALL, *overrides, f"run_dir={folder}"]
 
 
 def config_for(folder, *overrides):
@@ -58,6 +62,18 @@ def train_until(step, folder, *overrides):
     with suppress(Crash):
         train(folder, *overrides, listeners=[crash])
     assert not RunFolder(folder).finished
+
+
+def before(owner, name, action):
+    """Have `action` precede each call of a method. Only for jobs: it is never undone."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def preceded(*args, **kwargs):
+        action(*args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, preceded)
 
 
 def wait_for(condition):
