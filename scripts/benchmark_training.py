@@ -74,7 +74,7 @@ def peer(tuned: bool, options: argparse.Namespace) -> list[float]:
     for part in model.modules():
         if isinstance(part, nn.BatchNorm2d):
             part.eval().requires_grad_(False)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 7e-5, fused=tuned or None)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, fused=tuned or None)
     loss, miner = losses.TripletMarginLoss(0.1), miners.TripletMarginMiner(0.05, "semihard")
     dtype = compute_dtype("auto" if tuned else 32, DEVICE)
 

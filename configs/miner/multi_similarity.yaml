@@ -1,5 +1,5 @@
 # Pairs whose cosine comes within epsilon of the hardest pair of the other kind.
 _target_: metriclab.mining.MultiSimilarityMiner
-epsilon: 0.1
+epsilon: 0.02
 search:
-  epsilon: {low: 0.02, high: 0.4, log: true}
+  epsilon: {low: 0.005, high: 0.2, log: true}

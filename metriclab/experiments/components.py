@@ -79,7 +79,7 @@ def _check_value(name: str, value: Any, hint: Any) -> None:
     try:
         with suppress(PydanticUserError):  # a type that no config value could have been checked against
             adapter = TypeAdapter(hint)
-            # A config has no paths or tuples, so text and lists may stand for them, and nothing else is converted.
+            # Text and lists may stand for paths and tuples, which a config lacks. Nothing else is converted.
             converted = adapter.validate_python(value)
             if not isinstance(value, str | list) or isinstance(converted, int | float):
                 adapter.validate_python(value, strict=True)

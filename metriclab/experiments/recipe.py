@@ -74,7 +74,7 @@ class Recipe:
         check(config.get("miner"), "miner", apart=_BATCH_MINER_PARTS)
         if self.run.batch_size % self.trainer.processes:
             raise InputError(
-                f"batch_size={self.run.batch_size} cannot be shared evenly by {self.trainer.processes} devices."
+                f"{self.trainer.processes} devices cannot share batch_size={self.run.batch_size} evenly."
             )
 
     def read(self) -> tuple[Check, int | None]:

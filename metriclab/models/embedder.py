@@ -39,7 +39,7 @@ class Encoder(nn.Module):
         self.network = NETWORKS[spec.library](spec.name, size, spec.pooling != "native", pretrained)
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
-        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()
         try:
             with torch.no_grad():
                 probe = self.network(torch.zeros(1, 3, size, size))

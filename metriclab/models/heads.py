@@ -45,7 +45,7 @@ class LinearHead:
         return head.requires_grad_(not self.frozen)
 
     def starts(self, head: Head, features: Tensor, labels: Tensor) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """The states that `head` could start in, given N × width training features. The usual one is first."""
+        """The states that `head` could start in, from N × width training features; the usual one first."""
         assert head.projection is not None
         features = nn.functional.normalize(features.double(), dim=1)
         mean, rotation = features.mean(0), head.projection.weight.detach().cpu().double()

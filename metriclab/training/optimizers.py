@@ -34,12 +34,12 @@ class AdamW:
     def settled(self, encoder: nn.Module | None, from_scratch: bool) -> Self:
         """These settings with a number for each `auto`. `encoder` is None when only the head trains."""
         if encoder is None:
-            usual = 1e-3
+            usual = 5e-4
         elif from_scratch:
             usual = 3e-3
         else:  # transformers forget their pretraining at lower rates than convolutional networks do
             convolutional = any(isinstance(part, nn.BatchNorm2d) for part in encoder.modules())
-            usual = 7e-5 if convolutional else 2e-5
+            usual = 5e-5 if convolutional else 2e-5
         lr = usual * self.rate_factor if self.lr == "auto" else self.lr
         return replace(
             self,
