@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import version
 from itertools import count
@@ -13,9 +13,10 @@ from pathlib import Path
 
 from metriclab.console import console, say
 from metriclab.errors import InputError, RunError
-from metriclab.experiments.config import compose_config
+from metriclab.experiments.config import PairingError, compose_config
 from metriclab.experiments.dataset import sizes_of
 from metriclab.experiments.experiment import Experiment
+from metriclab.experiments.overrides import key_of
 from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.recipe import Recipe
 from metriclab.runs.config import Config, decisive, differences, release, with_stored_defaults
@@ -42,18 +43,13 @@ def run_experiment(config: Config, listeners: Sequence[Listener] = ()) -> RunFol
         if any(view != views[0] for view in views):
             raise InputError("The nodes differ in their settings or data. Give each the same of both.")
         folder = RunFolder(rank.first_does(lambda: folder_for(config["run_dir"])))
-        if rank.first_does(lambda: _open(folder, experiment, fingerprint, held)):
-            _say_kept_defaults(config, recipe.config)
-            try:
+        unfinished = rank.first_does(lambda: _open(folder, experiment, fingerprint, held))
+        _say_kept_defaults(config, recipe.config)
+        if unfinished:
+            with _explaining_files(folder):
                 experiment.run(trainer, folder, listeners)
-            except OSError as error:
-                raise RunError(
-                    f"The run stopped: {error}. What it had saved is whole: mend the cause, and run the same "
-                    f"command with run_dir={folder.path} to go on."
-                ) from error
         else:
             say("This run has finished already.")
-            _say_kept_defaults(config, recipe.config)
         rank.everyone(None)  # no rank leaves before the results are written
     return folder
 
@@ -82,18 +78,17 @@ def _as_started(config: Config) -> Config:
     folder.record()  # refuses a newer format
     if not folder.configured or (stored := folder.config()).get("release") == release():
         return config
-    typed = {item.partition("=")[0] for item in (*stored.get("overrides", ()), *config.get("overrides", ()))}
+    overrides, config_dir = config["overrides"], config["config_dir"] and Path(config["config_dir"])
+    settled = {*map(key_of, [*stored.get("overrides", ()), *overrides]), "logger", "experiment"}
     earlier = {
         group: choice
         for group, choice in stored.get("choices", {}).items()
-        if choice and choice != config["choices"].get(group) and group not in (*typed, "logger", "experiment")
+        if choice and choice != config["choices"].get(group) and group not in settled
     }
-    if earlier and "overrides" in config and "overrides" in stored:
-        choices = [f"{group}={choice}" for group, choice in earlier.items()]
-        again = compose_config(
-            [*choices, *config["overrides"]], config["config_dir"] and Path(config["config_dir"])
-        )
-        config = config | {key: again[key] for key in (*earlier, "choices") if key in again}
+    if earlier:
+        with suppress(PairingError):  # the user has named another loss, and will be shown that difference
+            again = compose_config([*map("=".join, earlier.items()), *overrides], config_dir)
+            config = config | {key: again[key] for key in (*earlier, "choices") if key in again}
     return with_stored_defaults(stored, config)
 
 
@@ -128,9 +123,21 @@ def _open(folder: RunFolder, experiment: Experiment, fingerprint: str, held: Exi
         cause = "; ".join(changes) or "the data's contents"
         inherit = f"; init_from={folder.path} would start it from that run's weights" * folder.finished
         raise InputError(
-            f"{folder.path} holds a run that differs from this one in {cause}. Choose another run_dir{inherit}."
+            f"{folder.path} holds a run that differs from this one in {cause}. "
+            f"Choose another run_dir{inherit}."
         )
     return not folder.finished
+
+
+@contextmanager
+def _explaining_files(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"The run stopped: {error}. What it had saved is whole: mend the cause, and run the same command "
+            f"with run_dir={folder.path} to go on."
+        ) from error
 
 
 @contextmanager

@@ -60,11 +60,9 @@ def changed_by_release(stored: Config, now: Config) -> set[str]:
     if stored.get("release") == release():
         return set()
     old, new = decisive(stored), decisive(now)
-    if "overrides" not in stored or "overrides" not in now:  # not made from a command, so all is asked for
-        return new.keys() - old.keys()
     retyped = {
         override.partition("=")[0].lstrip("+~").rpartition("@")[2]
-        for override in set(stored["overrides"]) ^ set(now["overrides"])
+        for override in set(stored.get("overrides", ())) ^ set(now["overrides"])
     }
     if "experiment" in retyped:  # it may set anything
         return set()

@@ -1,5 +1,6 @@
 """The stream of training batches. The main process chooses rows; workers only decode and augment."""
 
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -126,7 +127,11 @@ class BatchStream:
             # Under Python 3.14 and some launchers, each worker would otherwise import torch anew.
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
-        return iter(loader)
+        gc.freeze()  # a forked worker would abort on collecting an earlier run's CUDA tensors
+        try:
+            return iter(loader)
+        finally:
+            gc.unfreeze()
 
     def _requests(self, count: int) -> Iterator[Request | None]:
         for step in self.steps:

@@ -79,6 +79,8 @@ class TrainerSettings:
                 f"torchrun started {started} processes; set trainer.devices and trainer.num_nodes to match."
             )
         dtype = compute_dtype(self.precision, torch.device(self.device_type))
+        if dtype == torch.float16 and self.device_type == "cpu":
+            dtype = torch.bfloat16  # Lightning trains in that instead, and scoring must agree
         trainer = Trainer(
             accelerator=self.device_type,
             devices=self.devices,

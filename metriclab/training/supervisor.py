@@ -97,7 +97,7 @@ class Supervisor(Callback):
                 trainer.precision_plugin.load_state_dict(self.resumed["precision"])
             self.resumed = None
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         module = self.module
         module.step = step = module.step + 1
         self.health.note(module.last[1].total, module.last[0].embeddings)

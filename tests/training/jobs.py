@@ -39,13 +39,8 @@ def arguments(folder, *overrides):
     return [*glyphs, *SMALL, *overrides, f"run_dir={folder}"]
 
 
-def config_for(folder, *overrides):
-    typed = arguments(folder, *overrides)
-    return {"overrides": typed} | compose_config(typed)
-
-
 def train(folder, *overrides, listeners=()):
-    return run_experiment(config_for(folder, *overrides), listeners)
+    return run_experiment(compose_config(arguments(folder, *overrides)), listeners)
 
 
 class Crash(Exception):

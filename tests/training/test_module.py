@@ -31,10 +31,10 @@ def test_workers_do_the_loading_and_change_nothing(tmp_path, monkeypatch, lag):
     "method",
     [
         ["miner=stochastic_class", "miner.features=fresh", "loss=normalized_softmax"],
-        ["miner=random", "data.val_fraction=0", "trainer.precision=bf16"],
+        ["miner=random", "data.val_fraction=0", "trainer.precision=16"],
         ["backbone.frozen=true", "head=whitening", "loss=margin"],
     ],
-    ids=["fresh features", "random miner in bf16", "fitted head on features"],
+    ids=["fresh features", "random miner in 16 bits", "fitted head on features"],
 )
 def test_a_crashed_run_resumes_bit_for_bit(tmp_path, capsys, method):
     train(tmp_path / "whole", *method)
