@@ -32,32 +32,25 @@ def print_run(folder: "RunFolder") -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     metrics = folder.metrics()
-    rows = (
-        {"untrained": metrics["baseline"], "this run": metrics["test"]}
-        if metrics["test"]
-        else {"this run": metrics["val"]}
-    )
-    if scores := rows["this run"]:
-        names = [
-            name
-            for name, value in scores.items()
-            if isinstance(value, float) and not name.startswith("precision@")
-        ]
-        titles = [
-            name.replace("map", "MAP").replace("@r", "@R").replace("r_", "R-").replace("recall", "Recall")
-            for name in names
-        ]
-        print(f"\n{'Test, in %' if metrics['test'] else 'Validation, in %':<16}", *titles, sep="  ")
-        for label, row in rows.items():
-            print(
-                f"{label:<16}",
-                *(f"{100 * row[name]:>{len(title)}.1f}" for name, title in zip(names, titles, strict=True)),
-                sep="  ",
-            )
-    if metrics["kept"] == "baseline":
-        print(
-            "\nNo step beat the untrained backbone on validation, so that is the model kept. Try a lower optimizer.lr."
-        )
+    if metrics["test"]:
+        _print_scores("Test", {"untrained": metrics["baseline"], "this run": metrics["test"]})
+    elif metrics["val"]:
+        _print_scores("Validation", {"this run": metrics["val"]})
+    if metrics["step"]:
+        kept = f"step {metrics['step']}, {'the best on validation' if metrics['val'] else 'the last'}."
     else:
-        print(f"\nKept step {metrics['step']}, {'the best on validation' if metrics['val'] else 'the last'}.")
-    print(f"Run folder: {folder.path}")
+        kept = "the untrained backbone." if metrics["kept"] == "baseline" else "the head as it was fitted."
+        if folder.config()["trainer"]["max_steps"]:
+            kept += " No step of training beat it on validation: try a lower optimizer.lr."
+    print(f"\nKept {kept}\nRun folder: {folder.path}")
+
+
+def _print_scores(part: str, rows: dict[str, dict]) -> None:
+    from metriclab.reports.naming import metric_name
+
+    shown = (name for name, value in rows["this run"].items() if isinstance(value, float))
+    titles = {name: metric_name(name) for name in shown if not name.startswith("precision@")}
+    print(f"\n{part + ', in %':<16}", *titles.values(), sep="  ")
+    for label, scores in rows.items():
+        cells = (f"{100 * scores[name]:>{len(title)}.1f}" for name, title in titles.items())
+        print(f"{label:<16}", *cells, sep="  ")

@@ -70,7 +70,7 @@ class _Inspector:
         pending = []
         for path, boxes in self.boxes.items():
             known = memory.get(path)
-            if known and known.stamp == _stamp(os.path.join(self.root, path)):  # noqa: PTH118 (for speed)
+            if known and known.stamp == stamp_of(os.path.join(self.root, path)):  # noqa: PTH118 (for speed)
                 copies = (self.copy_path(known, box) for box in boxes)
                 if all(map(os.path.exists, filter(None, copies))):
                     self.files[path] = known
@@ -124,7 +124,7 @@ class _Inspector:
 
     def _read(self, path: str) -> _File | str:
         source = self.root / path
-        started, stamp = time.time_ns(), _stamp(str(source))
+        started, stamp = time.time_ns(), stamp_of(str(source))
         if not stamp:
             return "not a file" if os.path.exists(source) else "missing"  # noqa: PTH110 (Path.exists can raise)
         try:
@@ -133,9 +133,9 @@ class _Inspector:
             return error.reason
         with source.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-        if _stamp(str(source)) != stamp:
+        if stamp_of(str(source)) != stamp:
             return "changed while it was being read"
-        file = _File(stamp if _settled(stamp, started) else "", digest, *image.size)
+        file = _File(stamp if is_settled(stamp, started) else "", digest, *image.size)
         for box in self.boxes[path]:
             if (copy := self.copy_path(file, box)) and self.reduce_to:
                 cropped = image.crop(pixel_box(box, *image.size)) if box else image
@@ -145,7 +145,7 @@ class _Inspector:
         return file
 
 
-def _stamp(path: str) -> str:
+def stamp_of(path: str) -> str:
     """What changes whenever a file does, or "" if `path` is not a file."""
     try:
         status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
@@ -156,7 +156,7 @@ def _stamp(path: str) -> str:
     )
 
 
-def _settled(stamp: str, now: int) -> bool:
+def is_settled(stamp: str, now: int) -> bool:
     """Whether a write after `now` must give a new stamp. Within one tick of the disk's clock it may not."""
     changed = int(stamp.rpartition(" ")[2])
     coarse_clock = changed % 10**7 == 0

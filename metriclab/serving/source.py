@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.inspection import _settled, _stamp
+from metriclab.data.inspection import is_settled, stamp_of
 from metriclab.data.samples import Samples
 from metriclab.evaluation.blocks import blocks
 from metriclab.serving.entries import Entry
@@ -68,7 +68,7 @@ def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
 
     def identify(path: str) -> tuple[str, str]:
         file, started = os.path.join(samples.root, path), time.time_ns()  # noqa: PTH118 (for speed)
-        if not (stamp := _stamp(file)):
+        if not (stamp := stamp_of(file)):
             return "", ""
         if path in before and before[path].stamp == stamp:
             return before[path].digest, stamp
@@ -77,7 +77,7 @@ def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
                 digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
         except OSError:
             return "", ""
-        return digest, stamp if _settled(stamp, started) else ""
+        return digest, stamp if is_settled(stamp, started) else ""
 
     with ThreadPoolExecutor(4) as pool:
         parts = pool.map(lambda part: [identify(path) for path in paths[part]], blocks(len(paths), 256))
