@@ -70,7 +70,8 @@ class Backbone:
             raise InputError(f"{path} does not hold weights for {self.name}: {cause}") from error
         if missing:
             raise InputError(
-                f"{path} does not hold weights for {self.name}: {len(missing)} are missing, such as {missing[0]}."
+                f"{path} does not hold weights for {self.name}: {len(missing)} are missing, "
+                f"such as {missing[0]}."
             )
 
     def _freeze(self, encoder: Encoder) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,10 +12,9 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from metriclab.data.transforms import Augmentation, Preprocessing
-from metriclab.models.shortcuts import Shortcuts
+from metriclab.models.shortcuts import shortcuts_for
 
 _BATCH_PIXELS = 6 * 224**2  # on a CPU, batches this small keep the activations in cache
-_SHORTCUT_PIXELS = 64 * 224**2  # fewer would not repay preparing them
 
 
 class Inputs(Protocol):
@@ -103,21 +102,15 @@ def _side_by_side(
 ) -> Generator[Tensor, None, None]:
     """Each thread takes whole batches from file to output, so no core waits for another or for Pillow."""
     threads, was_training = torch.get_num_threads(), network.training
-    shortcuts: AbstractContextManager = nullcontext()
 
     def work(part: np.ndarray) -> Tensor:
         batch = inputs.load(part)
         with torch.no_grad(), shortcuts:
             return network(batch)
 
-    # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise each batch's
-    # activations would come as fresh pages from the system.
-    torch.empty(31 * 2**20, dtype=torch.uint8)
     pool = ThreadPoolExecutor(threads, initializer=_work_alone)
     try:
-        network.eval()
-        if len(rows) * inputs.preprocessing.size**2 >= _SHORTCUT_PIXELS:
-            shortcuts = Shortcuts(network, inputs.load(rows[:1]))
+        shortcuts = shortcuts_for(network.eval(), inputs.load(rows[:1]), len(rows), torch.float32)
         # Equal batches, as many as the threads can share evenly, so that they all finish together.
         yield from pool.map(work, np.array_split(rows, -(-len(rows) // (size * threads)) * threads))
     finally:

@@ -1,7 +1,9 @@
-"""Quicker forward passes on a CPU in float32, for any network and with no change to it."""
+"""Quicker passes on a CPU in float32, for any network and with no change to it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,53 +12,101 @@ from torch.overrides import TorchFunctionMode
 
 from metriclab.models import winograd
 
+_INFERENCE_PIXELS = 64 * 224**2  # in all; fewer would not repay preparing the filters
+_TRAINING_PIXELS = 32 * 96**2  # in a batch, for which they are prepared anew
 _PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups, as nn.Conv2d passes them
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How to do one convolution."""
+
+    scale: Tensor | None  # of each filter, by the BatchNorm that follows
+    shift: Tensor | None
+    tile: int | None
+
+    def folded(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.scale is None or self.shift is None:
+            return weight, bias
+        return weight * self.scale.view(
+            -1, 1, 1, 1
+        ), self.shift if bias is None else self.shift + bias * self.scale
 
 
 class Shortcuts(TorchFunctionMode):
     """Inside `with`, BatchNorms are folded into their convolutions, and 3 × 3 ones go by Winograd's method.
 
-    It is good for as long as the weights stay as they are, in evaluation mode. Threads may share one.
+    For a network in evaluation mode, it is good for as long as the weights stay as they are, and threads may
+    share it. For one in training mode it passes gradients, and folds only the BatchNorms that are frozen.
     """
 
     def __init__(self, network: nn.Module, example: Tensor) -> None:
         super().__init__()
-        self._filters: dict[Tensor, tuple[Tensor, Tensor | None]] = {}  # by the convolution's own weight
-        self._transformed: dict[Tensor, tuple[int, Tensor]] = {}  # the same, with the side of a tile
+        self._plans: dict[Tensor, _Plan] = {}  # by the convolution's own weight
+        self._ready: dict[Tensor, tuple[Tensor, Tensor | None]] = {}  # the same; folded and transformed
         self._folded: set[Tensor] = set()  # the running means of the BatchNorms to pass over
+        training, norms = (
+            network.training,
+            (part for part in network.modules() if isinstance(part, nn.BatchNorm2d)),
+        )
+        fixed = {norm.running_mean for norm in norms if not training or _is_frozen(norm)}
         with torch.no_grad():
             with _Trace() as trace:
-                network(example)
+                network.eval()(example)
+            network.train(training)
             for output, (images, weight, bias, *options) in trace.convolutions.items():
                 if trace.calls[weight] == 1:
-                    filters, bias = self._fold(weight, bias, trace.readers[output], trace.calls)
-                    self._filters[weight] = filters, bias
-                    if tuple(options) == _PLAIN and (tile := winograd.best_tile(images.shape, weight.shape)):
-                        self._transformed[weight] = tile, winograd.transform(filters, tile)
+                    tile = (
+                        winograd.best_tile(images.shape, weight.shape) if tuple(options) == _PLAIN else None
+                    )
+                    self._plans[weight] = plan = _Plan(*self._fold(trace, output, fixed), tile)
+                    if not training:
+                        filters, bias = plan.folded(weight, bias)
+                        self._ready[weight] = winograd.transform(filters, tile) if tile else filters, bias
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.batch_norm and args[1] in self._folded:
             return args[0]
-        if func is torch.conv2d and not kwargs and args[1] in self._filters:
-            filters, bias = self._filters[args[1]]
-            if args[1] in self._transformed:
-                return winograd.convolve(args[0], *self._transformed[args[1]], bias)
-            return func(args[0], filters, bias, *args[3:])
-        return func(*args, **(kwargs or {}))
+        if func is not torch.conv2d or kwargs or args[1] not in self._plans:
+            return func(*args, **(kwargs or {}))
+        images, weight, bias, *options = args
+        plan, ready = self._plans[weight], self._ready.get(weight)
+        filters, bias = ready or plan.folded(weight, bias)
+        if plan.tile is None:
+            return func(images, filters, bias, *options)
+        if ready:
+            return winograd.convolve(images, plan.tile, filters, bias)
+        return winograd.Convolution.apply(images, filters, bias, plan.tile)
 
-    def _fold(
-        self, weight: Tensor, bias: Tensor | None, readers: list[tuple], calls: Counter
-    ) -> tuple[Tensor, Tensor | None]:
-        """The filters and bias, with the BatchNorm inside if nothing else reads the convolution's output."""
+    def _fold(self, trace: "_Trace", output: Tensor, fixed: set) -> tuple[Tensor | None, Tensor | None]:
+        """The scale and shift of a fixed BatchNorm, if that alone reads the convolution's output."""
+        readers = trace.readers[output]
         if [func for func, _, _ in readers] != [nn.functional.batch_norm]:
-            return weight, bias
+            return None, None
         _, (_, mean, variance), options = readers[0]
-        if options["training"] or calls[mean] != 1:
-            return weight, bias
+        if options["training"] or trace.calls[mean] != 1 or mean not in fixed:
+            return None, None
         self._folded.add(mean)
-        statistics = mean, variance, options["eps"], options["weight"], options["bias"]
-        filters, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *statistics)
-        return filters.detach(), bias.detach()
+        gain, offset = options["weight"], options["bias"]
+        scale = (variance + options["eps"]).rsqrt() * (1 if gain is None else gain)
+        return scale, (0 if offset is None else offset) - mean * scale
+
+
+def shortcuts_for(
+    network: nn.Module, example: Tensor, count: int, dtype: torch.dtype
+) -> AbstractContextManager:
+    """Shortcuts if they apply, and if `count` inputs like `example`, a batch of one, would repay them."""
+    if not example.is_cpu or dtype != torch.float32 or example.ndim != 4:
+        return nullcontext()
+    # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise each batch's
+    # activations would come as fresh pages from the system.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+    least = _TRAINING_PIXELS if network.training else _INFERENCE_PIXELS
+    return Shortcuts(network, example) if count * example[0, 0].numel() >= least else nullcontext()
+
+
+def _is_frozen(norm: nn.Module) -> bool:
+    return not norm.training and not any(parameter.requires_grad for parameter in norm.parameters())
 
 
 class _Trace(TorchFunctionMode):

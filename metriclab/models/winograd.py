@@ -1,4 +1,4 @@
-"""3 × 3 convolutions in a third of the multiplications or fewer, for inference on a CPU in float32.
+"""3 × 3 convolutions in a third of the multiplications or fewer, on a CPU in float32.
 
 By Winograd's minimal filtering, an m × m tile of the output is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A for a filter g and
 an (m + 2)² tile d of the input. Summed over channels, the middle step is one matrix product for each place
@@ -6,6 +6,7 @@ in the tile. PyTorch's CPU convolutions multiply directly.
 """
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 # Where the polynomials are evaluated, beside infinity. These keep the rounding near that of a direct sum.
 _POINTS = {3: (0, 1, -1, 2), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 _TRANSFORMING = 16  # what taking a value into a tile, or out of one, costs in multiplications
+_TILES_AT_ONCE = 512  # enough for quick matrix products, and few enough to stay in cache
 _WORTHWHILE = 0.7  # of the direct cost
 
 
@@ -33,28 +35,81 @@ def best_tile(images: torch.Size, filters: torch.Size) -> int | None:
 
 def transform(filters: Tensor, tile: int) -> Tensor:
     """G g Gᵀ, as places in a tile × channels in × channels out."""
-    one_axis = _evaluation(tile, 3)
-    both = torch.tensor(np.kron(one_axis, one_axis), dtype=torch.float32)
-    # NumPy asks for huge pages, which are quicker to get and to read through.
-    out = torch.from_numpy(np.empty((len(both), filters.shape[1], len(filters)), np.float32))
+    both = _filter_transform(tile)
+    out = _empty(len(both), filters.shape[1], len(filters))
     torch.mm(both, filters.permute(2, 3, 1, 0).reshape(9, -1), out=out.view(len(both), -1))
     return out
 
 
 def convolve(images: Tensor, tile: int, transformed: Tensor, bias: Tensor | None) -> Tensor:
     """With stride 1 and padding 1. The result has its channels last in memory."""
-    from metriclab.models.winograd_tiles import from_tiles, to_tiles  # numba takes a while to load
+    from metriclab.models.winograd_tiles import from_tiles  # numba takes a while to load
 
-    into, back = _transforms(tile)
-    (count, inputs, height, width), (places, _, outputs) = images.shape, transformed.shape
-    tiles = images.new_empty(places, count * -(-height // tile) * -(-width // tile), inputs)
-    to_tiles(images.permute(0, 2, 3, 1).contiguous().numpy(), into, tiles.numpy())
-    tiles = tiles @ transformed
-    out = images.new_empty(count, height, width, outputs)
-    from_tiles(
-        tiles.numpy(), back, (out.new_zeros(outputs) if bias is None else bias.detach()).numpy(), out.numpy()
-    )
+    into, back, _ = _transforms(tile)
+    out = images.new_empty(len(images), *images.shape[2:], transformed.shape[2])
+    plus = (out.new_zeros(out.shape[3]) if bias is None else bias.detach()).numpy()
+    for part in _parts(images, tile):
+        from_tiles((_tiles(images[part], into) @ transformed).numpy(), back, plus, out[part].numpy())
     return out.permute(0, 3, 1, 2)
+
+
+class Convolution(torch.autograd.Function):
+    """`convolve` with gradients, which use tiles too: `Convolution.apply(images, filters, bias, tile)`."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, filters: Tensor, bias: Tensor | None, tile: int) -> Tensor:
+        context.save_for_backward(images, filters)
+        context.tile = tile
+        # A view could not be changed in place by the layers that follow.
+        return convolve(images, tile, transform(filters, tile), bias).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (images, filters), tile = context.saved_tensors, context.tile
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        of_images = of_filters = of_bias = None
+        if context.needs_input_grad[0]:
+            of_images = convolve(gradient, tile, transform(filters.flip(2, 3).transpose(0, 1), tile), None)
+        if context.needs_input_grad[1]:  # Gᵀ[Σ (Bᵀ d B) ⊙ (A y Aᵀ)]G, for tiles y of the output's gradient
+            (into, _, spread), both = _transforms(tile), _filter_transform(tile)
+            total = _empty(len(both), *filters.shape[:2])
+            for part in _parts(images, tile):
+                left, right = _tiles(gradient[part], spread), _tiles(images[part], into)
+                total.baddbmm_(left.mT, right, beta=1 if part.start else 0)
+            of_filters = (both.T @ total.flatten(1)).view(3, 3, *filters.shape[:2]).permute(2, 3, 0, 1)
+        if context.needs_input_grad[2]:
+            of_bias = gradient.sum((0, 2, 3))
+        return of_images, of_filters, of_bias, None
+
+
+def _tiles(images: Tensor, matrix: tuple) -> Tensor:
+    from metriclab.models.winograd_tiles import to_tiles
+
+    tiles = images.new_empty(len(matrix) ** 2, len(images) * _count(images, len(matrix) - 2), images.shape[1])
+    to_tiles(images.detach().permute(0, 2, 3, 1).contiguous().numpy(), matrix, tiles.numpy())
+    return tiles
+
+
+def _count(images: Tensor, tile: int) -> int:
+    """Of the tiles in one image."""
+    return -(-images.shape[2] // tile) * -(-images.shape[3] // tile)
+
+
+def _parts(images: Tensor, tile: int) -> list[slice]:
+    size = max(1, _TILES_AT_ONCE // _count(images, tile))
+    return [slice(start, start + size) for start in range(0, len(images), size)]
+
+
+def _empty(*shape: int) -> Tensor:
+    # NumPy asks for huge pages, which are quicker to get and to read through.
+    return torch.from_numpy(np.empty(shape, np.float32))
+
+
+@cache
+def _filter_transform(tile: int) -> Tensor:
+    """G on both axes at once."""
+    return torch.tensor(np.kron(_evaluation(tile, 3), _evaluation(tile, 3)), dtype=torch.float32)
 
 
 def _evaluation(tile: int, terms: int) -> np.ndarray:
@@ -64,6 +119,7 @@ def _evaluation(tile: int, terms: int) -> np.ndarray:
 
 @cache
 def _transforms(tile: int) -> list[tuple]:
-    """Bᵀ and Aᵀ."""
-    matrices = np.linalg.inv(_evaluation(tile, tile + 2)).T, _evaluation(tile, tile).T
+    """Bᵀ, Aᵀ, and A with a column of zeros on each side, which pass over a tile's rim."""
+    outputs = _evaluation(tile, tile)
+    matrices = np.linalg.inv(_evaluation(tile, tile + 2)).T, outputs.T, np.pad(outputs, ((0, 0), (1, 1)))
     return [tuple(map(tuple, matrix.astype(np.float32))) for matrix in matrices]

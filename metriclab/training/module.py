@@ -1,5 +1,6 @@
 """The Lightning module: embed, mine, loss."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from metriclab.losses import Loss, Score
 from metriclab.mining import Batch, CrossBatchMemory, Miner
 from metriclab.models.embedder import Embedder
+from metriclab.models.shortcuts import shortcuts_for
 from metriclab.training.loader import Loaded, Sampler
 from metriclab.training.optimizers import AdamW
 from metriclab.training.ranks import Rank
@@ -43,11 +45,13 @@ class MetricModule(LightningModule):
         self.rates, self.max_steps, self.seed, self.rank = optimizer, max_steps, seed, rank
         self.step = 0  # steps done, over all restarts
         self.last: tuple[Batch, Score]
+        self.shortcuts: AbstractContextManager
         self.to(rank.device)
 
     def training_step(self, loaded: Loaded) -> Tensor:
         self._seed(self.rank.index + 1)  # dropout differs by rank
-        embeddings = self.rank.gather(self.network(loaded.inputs[0]))
+        with self.shortcuts:
+            embeddings = self.rank.gather(self.network(loaded.inputs[0]))
         self.sampler.observe(loaded.rows[0], embeddings)
 
         self._seed(0)  # every rank mines the same triplets
@@ -59,8 +63,12 @@ class MetricModule(LightningModule):
         return score.total
 
     def on_train_batch_start(self, loaded: Loaded, batch_idx: int) -> None:
+        if batch_idx == 0:
+            example, count = loaded.inputs[0][:1], len(loaded.inputs[0])
+            self.shortcuts = shortcuts_for(self.network, example, count, self.rank.dtype)
         for rows, inputs in zip(loaded.rows[1:], loaded.inputs[1:], strict=True):
-            self.sampler.observe(rows, self.rank.infer(self.network, inputs))
+            with self.shortcuts:
+                self.sampler.observe(rows, self.rank.infer(self.network, inputs))
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group["peak_lr"] * self.rates.share_of_peak(self.step, self.max_steps)
 

@@ -1,6 +1,8 @@
 """The quick embedding loop gives what a plain forward pass gives, and leaves everything as it was."""
 
 import threading
+from contextlib import nullcontext
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 
 from metriclab.data.transforms import Preprocessing
 from metriclab.models import inputs, winograd
+from metriclab.models.backbone import Backbone
 from metriclab.models.shortcuts import Shortcuts
 
 
@@ -51,7 +54,42 @@ def test_real_networks_give_the_same(name):
     shortcuts = check_same(network, torch.rand(3, 3, 48, 48))
     if name == "resnet10t":
         assert len(shortcuts._folded) == sum(isinstance(part, nn.BatchNorm2d) for part in network.modules())
-        assert shortcuts._transformed
+        assert any(plan.tile for plan in shortcuts._plans.values())
+
+
+@pytest.mark.parametrize("tile", [3, 4])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 9), (8, 8), (13, 5)])
+def test_winograd_has_the_direct_convolutions_gradients(tile, shape, monkeypatch):
+    monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 4)
+    torch.manual_seed(0)
+    given = [torch.randn(size, requires_grad=True) for size in ((5, 11, *shape), (21, 11, 3, 3), 21)]
+    weights = torch.randn(5, 21, *shape)
+    found = torch.autograd.grad(winograd.Convolution.apply(*given, tile).mul_(2), given, weights)
+    expected = torch.autograd.grad(2 * torch.conv2d(*given, padding=1), given, weights)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_training_gives_the_same_as_the_weights_change(frozen):
+    torch.manual_seed(0)
+    backbone = Backbone("timm", "resnet10t", pretrained=False, freeze_batch_norm=frozen)
+    plain = with_statistics(backbone.encoder("native", 64, "squash")).train()
+    norms = [part for part in plain.modules() if isinstance(part, nn.BatchNorm2d)]
+    quick, images = deepcopy(plain), torch.rand(4, 3, 64, 64)
+    shortcuts = Shortcuts(quick, images[:1])
+    assert len(shortcuts._folded) == len(norms) * frozen
+    for network, context in (plain, nullcontext()), (quick, shortcuts):
+        optimizer = torch.optim.SGD(network.parameters(), 0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with context:
+                features = network(images)
+            features.square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(quick.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
+    for found, expected in zip(quick.parameters(), plain.parameters(), strict=True):
+        if expected.requires_grad:  # a ReLU within rounding of 0 may fall either way
+            assert (found.grad - expected.grad).norm() < 0.01 * expected.grad.norm()
 
 
 class Wired(nn.Module):
@@ -93,7 +131,7 @@ class Small(nn.Sequential):
 
 @pytest.fixture
 def two_threads(monkeypatch):
-    monkeypatch.setattr(inputs, "_SHORTCUT_PIXELS", 0)
+    monkeypatch.setattr("metriclab.models.shortcuts._INFERENCE_PIXELS", 0)
     monkeypatch.setattr(inputs, "_BATCH_PIXELS", 3 * 17**2)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
