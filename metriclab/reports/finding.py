@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from yaml import YAMLError
-
 from metriclab.errors import InputError
 from metriclab.runs.config import Config, decisive
 from metriclab.runs.folder import RunFolder, read_json
@@ -32,10 +30,7 @@ class Run:
     def read(cls, path: Path) -> Self:
         folder = RunFolder(path)
         record, metrics = folder.record(), folder.metrics() if folder.finished else dict.fromkeys(_RESULTS)
-        try:
-            config = folder.config()
-        except YAMLError as error:
-            raise InputError(f"{path / 'config.yaml'} is damaged: {' '.join(str(error).split())}") from error
+        config = folder.config()
         for name, content, keys in [
             ("config.yaml", config, {"seed", "choices", "evaluator"}),
             ("run.json", record, {"fingerprint", "splits"}),
