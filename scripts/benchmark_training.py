@@ -74,7 +74,9 @@ def peer(tuned: bool, options: argparse.Namespace) -> list[float]:
     for part in model.modules():
         if isinstance(part, nn.BatchNorm2d):
             part.eval().requires_grad_(False)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, fused=tuned or None)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], 5e-5, fused=tuned or None
+    )
     loss, miner = losses.TripletMarginLoss(0.1), miners.TripletMarginMiner(0.05, "semihard")
     dtype = compute_dtype("auto" if tuned else 32, DEVICE)
 
@@ -94,7 +96,9 @@ def peer(tuned: bool, options: argparse.Namespace) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("root")
     parser.add_argument("--backbone", default="resnet18.tv_in1k")
     parser.add_argument("--size", type=int, default=128)
@@ -108,9 +112,13 @@ def main() -> None:
         "metriclab, `semi_hard`": partial(ours, "semi_hard"),
         "metriclab, `stochastic_class`": partial(ours, "stochastic_class"),
     }
-    hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{options.backbone}, {options.size} px, batch {options.batch}; {hardware}; torch {torch.__version__}\n")
-    print("| | ms a step | Images a second | Against the usual loop | Start and first lap, s |\n|---|--:|--:|--:|--:|")
+    hardware = (
+        torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    )
+    print(f"{options.backbone}, {options.size} px, batch {options.batch}; {hardware}\n")
+    print(
+        "| | ms a step | Images a second | Against the first | Start and first lap, s |\n|---|" + "--:|" * 4
+    )
     usual = None
     for name, side in sides.items():
         clock = side(options)
@@ -118,7 +126,12 @@ def main() -> None:
         step = statistics.median(laps) / LAP
         spread = statistics.median(abs(lap / LAP - step) for lap in laps) / step
         usual = usual or step
-        cells = name, f"{step * 1e3:,.1f} ±{spread:.0%}", f"{options.batch / step:,.0f}", f"{usual / step:.2f}×"
+        cells = (
+            name,
+            f"{step * 1e3:,.1f} ±{spread:.0%}",
+            f"{options.batch / step:,.0f}",
+            f"{usual / step:.2f}×",
+        )
         print("|", " | ".join(cells), f"| {first:.1f} |", flush=True)
 
 

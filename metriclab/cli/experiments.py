@@ -41,7 +41,8 @@ def print_run(folder: "RunFolder") -> None:
     else:
         kept = "the untrained backbone." if metrics["kept"] == "baseline" else "the head as it was fitted."
         if folder.config()["trainer"]["max_steps"]:
-            kept += " No step of training beat it on validation: try a lower optimizer.lr."
+            advice = "." if metrics["val"]["map@r"] > 0.99 else ": try a lower optimizer.lr."
+            kept += f" No step of training beat it on validation{advice}"
     print(f"\nKept {kept}\nRun folder: {folder.path}")
 
 

@@ -51,6 +51,8 @@ class ClassBalancedBatches:
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def __call__(self, step: int) -> np.ndarray:
+        if len(self._rows) < self.batch_size:
+            return filled(self._rows, np.repeat(self._sizes, self._sizes), self.batch_size, step)
         passes, offsets = np.divmod(step * self.batch_size + np.arange(self.batch_size), self._pass_length)
         classes, taken = np.empty_like(passes), np.empty_like(passes)
         for number in range(passes[0], passes[-1] + 1):
@@ -81,6 +83,15 @@ class ClassBalancedBatches:
     def _batchful(self, order: np.ndarray) -> np.ndarray:
         """The fewest leading classes that fill a batch."""
         return order[: np.searchsorted(np.cumsum(self._visit[order]), self.batch_size) + 1]
+
+
+def filled(rows: np.ndarray, class_sizes: np.ndarray, length: int, step: int) -> np.ndarray:
+    """`rows`, and then repeats of them, in turn, up to `length`. `class_sizes` has an entry for each row.
+
+    A lone image is not repeated, unless all are alone: it would pass for its own positive.
+    """
+    spare, missing = rows[class_sizes >= min(2, class_sizes.max())], length - len(rows)
+    return np.concatenate([rows, spare[(step * missing + np.arange(missing)) % len(spare)]])
 
 
 def _shuffled(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -86,12 +86,23 @@ def split_samples(
                 by_class, why = False, "the test classes are in training too"
         val = splitter.hold_out(train, val_fraction, fold, by_class)
         train &= ~val
-        notes.append(splitter.describe("Validation", val, by_class, why))
+        if val.any():
+            notes.append(splitter.describe("Validation", val, by_class, why))
+        else:
+            notes.append("No validation, so the last step is kept: the classes are too few and too small.")
 
     if len(set(splitter.classes[train].tolist())) < 2:
         raise InputError("Training needs at least 2 classes. Add classes, or hold out a smaller fraction.")
-    if val_fraction:
+    if val.any():
         splitter.require_scorable("val", val)
+    if (
+        has_own
+        and not gallery.any()
+        and not len(splitter.scorable_classes(test))
+        and splitter.known(test, train).any()
+    ):
+        gallery = train
+        notes.append("No test image has a match in the test part, so they search the training images.")
     if gallery.any() and not splitter.known(test, gallery).any():
         raise InputError("No query's label is in the gallery, so there is nothing to find. Check the labels.")
     if test_fraction and not gallery.any() and (test.any() or not has_own):
@@ -185,7 +196,7 @@ class _Splitter:
     def require_scorable(self, name: str, part: np.ndarray) -> None:
         unit = self.unit
         if not part.any():
-            problem = f"there are under {MIN_CLASSES} classes, and none has 2 {unit} to spare and 2 to keep"
+            problem = f"under {MIN_CLASSES} classes have 2 {unit}, and none has 2 to spare and 2 to keep"
         elif not len(self.scorable_classes(part)):
             problem = f"none of its classes has 2 {unit}, so no image has a match to find"
         elif len(np.unique(self.classes[part])) < 2:

@@ -77,7 +77,12 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
         if len(values_of(override)) > 1:
             raise InputError(f"'{override}' lists several values. Add -m to run a job for each.")
     paths = {key_of(item): path for item in overrides if (path := literal_path(item)) is not None}
-    overrides = typed = [item for item in overrides if key_of(item) not in paths]
+    nothing = {f"{group}=null": f"{group}=none" for group, names in groups.items() if "none" in names}
+    overrides = typed = [
+        nothing.get(item, item)
+        for item in overrides
+        if key_of(item) not in paths and item != "experiment=null"
+    ]
 
     composed = compose_hydra(
         [item for item in overrides if not key_of(item).startswith("miner.")], config_dir, name
@@ -103,6 +108,8 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
             f"loss={choices['loss']} scores classes, not pairs or triplets, so miner={choices['miner']} has "
             "nothing to choose. Leave the miner out, or use miner=stochastic_class."
         )
+    if "data.root" in paths and choices["data"] == "glyphs":
+        raise InputError("data.root needs the kind of data too: add data=folder, data=csv or another choice.")
     return Draft(settings, choices, config_dir, typed).with_values(paths)
 
 
@@ -120,7 +127,7 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
     choices = [item for item in overrides if key_of(item).partition("@")[0] in groups]
     for item in choices:
         group, choice = key_of(item).partition("@")[0], item.partition("=")[2]
-        if choice not in (*groups[group], "", "null") and len(values_of(item)) == 1:
+        if choice not in groups[group] and not item.startswith("~") and len(values_of(item)) == 1:
             raise unknown(group, choice, groups[group])
     search_path = [f"hydra.searchpath=[{quoted(config_dir.resolve().as_posix())}]"] if config_dir else []
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"), as_input_errors():

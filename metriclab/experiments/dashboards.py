@@ -1,6 +1,7 @@
 """Weights & Biases and TensorBoard. A dashboard that fails never ends a run."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,9 +57,8 @@ class Wandb:
         # Our own axis, since wandb drops the steps that a resumed run does again.
         self.run.define_metric("*", step_metric="step")
         if mode == "offline":
-            say(
-                f"wandb is offline. To upload this run: wandb login && wandb sync '{folder.path}'/wandb/offline-*"
-            )
+            files = f"{shlex.quote(str(folder.path))}/wandb/offline-*"
+            say(f"wandb is offline. To upload this run: wandb login && wandb sync {files}")
         elif mode == "online":
             say(f"wandb: {self.run.url}")
 
@@ -133,9 +133,7 @@ def reporting_to(
                 action(dashboard)
         except Exception as error:
             if not quietly:
-                say(
-                    f"The dashboard failed ({error}). The run goes on, with its curves in {folder.curves_file}."
-                )
+                say(f"The dashboard failed ({error}). The run goes on; see {folder.curves_file}.")
             return False
         return True
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from metriclab.data.samples import Samples
 from metriclab.data.splits import Splits, split_samples
-from metriclab.data.transforms import Augmentation
+from metriclab.data.transforms import Augmentation, Preprocessing
 from metriclab.models.backbone import Backbone
 
 
@@ -27,6 +27,10 @@ class DataSettings:
     augmentation: Augmentation | None = None
     cache_features: bool = True
     skip_broken: bool = False
+
+    def __post_init__(self) -> None:
+        if self.image_size != "auto":
+            Preprocessing(self.image_size)  # refuses a size out of range
 
     def size_for(self, samples: Samples, backbone: Backbone) -> int:
         """The size that the weights expect, up to 224, but no more than the photos have pixels for."""

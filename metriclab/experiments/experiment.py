@@ -1,6 +1,8 @@
 """One experiment: its data and model, and the protocol that trains and scores them."""
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -38,7 +40,7 @@ class Experiment:
     def __init__(self, recipe: Recipe, rank: Rank) -> None:
         self.recipe, self.rank = recipe, rank
         data, backbone = recipe.data, recipe.backbone
-        check, self.size = recipe.read()
+        check, self.size = recipe.checked
         check.require_usable()
         self.splits = data.split(check.samples)
         self.parts = parts_of(self.splits)
@@ -183,3 +185,10 @@ class Experiment:
         precision = str(self.rank.dtype).removeprefix("torch.")
         work = f"{self.max_steps:,} steps of {recipe.run.batch_size}"
         return f"{model}: {method}; {work} on {hardware} in {precision}."
+
+
+def rehearse(recipe: Recipe) -> Experiment:
+    """Meet every error that would keep training from starting, but download no weights."""
+    recipe = copy(recipe)
+    recipe.backbone = recipe.backbone and replace(recipe.backbone, pretrained=False)
+    return Experiment(recipe, Rank(torch.device("cpu")))

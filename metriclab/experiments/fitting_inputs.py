@@ -90,7 +90,7 @@ class CsvReader:
             [
                 encoder.transform(table.text(name, allow_blank=False)[:, None])
                 if encoder
-                else _finite_numbers(table, name)
+                else _numeric_feature(table, name)
                 for name, encoder in self.encoders.items()
             ]
         )
@@ -99,6 +99,14 @@ class CsvReader:
         if self.regression:
             return np.column_stack([_finite_numbers(table, name) for name in self.targets])
         return table.text(self.targets[0], allow_blank=False)
+
+
+def _numeric_feature(table: Table, name: str) -> np.ndarray:
+    table.text(name, allow_blank=False)
+    try:
+        return _finite_numbers(table, name)
+    except InputError as error:
+        raise InputError(f"{error} If the column holds categories, pass --text '{name}'.") from None
 
 
 def _finite_numbers(table: Table, name: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -77,13 +78,19 @@ class Recipe:
                 f"{self.trainer.processes} devices cannot share batch_size={self.run.batch_size} evenly."
             )
 
-    def read(self) -> tuple[Check, int | None]:
+    @cached_property
+    def checked(self) -> tuple[Check, int | None]:
         """The checked samples, and the image size that they were checked for."""
         samples: Samples = build(self._reader, "data")
         if samples.vectors is None and self.backbone is None:
             raise InputError("Images need a backbone: backbone=none is only for data=vectors.")
         if samples.vectors is not None and (self.backbone or self.head.pooling != "native"):
             raise InputError("data=vectors trains a head alone, so it takes no backbone and no pooling.")
+        if samples.vectors is not None and len(zeros := np.flatnonzero(~samples.vectors.any(1))):
+            raise InputError(
+                f"Row {zeros[0]} of the embeddings is all zeros ({len(zeros):,} such rows), and so has no "
+                "direction. Remove those rows, or compute them again."
+            )
         size = self.data.size_for(samples, self.backbone) if self.backbone else None
         with progress_bar("Checking images") as progress:
             return check_samples(samples, self.data.skip_broken, size, progress), size
@@ -96,6 +103,12 @@ class Recipe:
         memory = CrossBatchMemory(run.memory, dim) if run.memory else None
         if memory and not loss.takes_miner:
             raise PairingError("A cross-batch memory serves pair and triplet losses only. Set memory=0.")
+
+        if loss.takes_miner and np.bincount(labels).max() < 2:
+            raise InputError(
+                "No training class has two images, so no anchor could have both a positive and a negative. "
+                "Add images, or use loss=normalized_softmax."
+            )
 
         if "in_batch" in node:
             miner = build(node["in_batch"], "miner.in_batch") if loss.takes_miner else None

@@ -55,9 +55,7 @@ class Scorer:
         self, folder: RunFolder, best: Best, model: Embedder, embeddings: dict[str, Tensor] | None
     ) -> None:
         """Score test, once, and write the results. Without `embeddings`, `model` is the baseline."""
-        baseline = {
-            part: torch.nn.functional.normalize(features) for part, features in self.untrained.items()
-        }
+        baseline = {part: Head(model.head.width, None)(features) for part, features in self.untrained.items()}
         baseline_scores = self.test(baseline)
         metrics = {
             "step": best.step,

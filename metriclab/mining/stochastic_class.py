@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from metriclab.data.batches import filled
 from metriclab.errors import InputError
 from metriclab.mining.class_means import point_at_class_means
 
@@ -79,7 +80,8 @@ class StochasticClassSampler:
 
         classes = self.class_pool(seen, anchor_class, random.choice(self.alphas), room)
         pool = self.instance_pool(seen, classes, room, look)
-        batch = np.concatenate([anchors, np.resize(random.permutation(pool), room)])
+        batch = np.concatenate([anchors, random.permutation(pool)[:room]])
+        batch = filled(batch, self.sizes[self.labels[batch]], self.batch_size, step)
 
         self.last_chosen[batch] = step
         if self.features == "fresh" or (step + 1) % self.refresh_every:

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
 from metriclab.models.networks import NETWORKS, Library
-from metriclab.models.pooling import Pooling, create_pooling
+from metriclab.models.pooling import Pooling, create_pooling, peaks
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         # Unit features make one learning rate right for backbones of any output scale.
-        features = normalize(features.float(), dim=1)
+        features = normalize(features.float() / peaks(features, dim=1), dim=1)
         if self.projection is None:
             return features
         with torch.autocast(features.device.type, enabled=False):

@@ -47,7 +47,7 @@ class LinearHead:
     def starts(self, head: Head, features: Tensor, labels: Tensor) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """The states that `head` could start in, from N × width training features; the usual one first."""
         assert head.projection is not None
-        features = nn.functional.normalize(features.double(), dim=1)
+        features = nn.functional.normalize(features.double(), dim=1, eps=1e-100)
         mean, rotation = features.mean(0), head.projection.weight.detach().cpu().double()
         for setting, matrix in self.matrices(features - mean, labels, rotation):
             weight = matrix * rotation.norm() / matrix.norm()  # so that learning rates carry over

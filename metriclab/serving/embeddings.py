@@ -23,6 +23,7 @@ class Embeddings:
     model: str
     groups: np.ndarray | None = None
     skipped: tuple[str, ...] = ()  # each broken photo that was left out, and why
+    splits: np.ndarray | None = None  # the source's own split, which data=vectors honours
 
     def __post_init__(self) -> None:
         vectors = np.ascontiguousarray(as_matrix(self.vectors, "embeddings"), np.float32)
@@ -36,7 +37,7 @@ class Embeddings:
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        arrays = read_npz(path, ("embeddings", "labels", "paths"), ("model", "groups"))
+        arrays = read_npz(path, ("embeddings", "labels", "paths"), ("model", "groups", "splits"))
         if "model" not in arrays:
             raise InputError(f"{path} does not say which model made it. Write it with `metriclab embed`.")
         return cls(
@@ -45,12 +46,14 @@ class Embeddings:
             arrays["paths"],
             str(arrays["model"]),
             arrays.get("groups"),
+            splits=arrays.get("splits"),
         )
 
     def save(self, path: str | Path) -> None:
         arrays: dict[str, Any] = {"labels": self.labels, "paths": self.paths, "model": self.model}
-        if self.groups is not None:
-            arrays["groups"] = self.groups
+        arrays |= {
+            name: column for name in ("groups", "splits") if (column := getattr(self, name)) is not None
+        }
         with replacing(output_file(path, ".npz")) as scratch, scratch.open("wb") as file:
             np.savez(file, embeddings=self.vectors, **arrays)
 

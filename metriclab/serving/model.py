@@ -101,6 +101,7 @@ class Model:
                 samples.paths,
                 self.fingerprint,
                 samples.groups,
+                splits=samples.splits,
             )
         vectors, broken = self.embed_rows(samples.image, np.arange(len(samples)), skip_broken)
         if len(broken) == len(samples):
@@ -109,7 +110,13 @@ class Model:
         samples = samples.take(rows)
         paths = np.array([os.path.join(samples.root, path) for path in samples.paths.tolist()])  # noqa: PTH118
         return Embeddings(
-            vectors[rows], samples.labels, paths, self.fingerprint, samples.groups, tuple(broken.values())
+            vectors[rows],
+            samples.labels,
+            paths,
+            self.fingerprint,
+            samples.groups,
+            tuple(broken.values()),
+            samples.splits,
         )
 
     def read(self, source: str | Path) -> Samples:

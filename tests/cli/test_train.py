@@ -68,6 +68,31 @@ def test_a_folder_of_other_things_is_never_written_to(photos, vectors, capsys):
     assert sorted(photos.rglob("*")) == before
 
 
+@pytest.mark.parametrize("mistake", ["per_class=1", "init_from=nowhere", "head=whitening head.dim=512"])
+def test_check_refuses_what_train_would(mistake, photos, capsys):
+    assert main(["check", "data=folder", f"data.root={photos}", "backbone=tiny", *mistake.split()]) == 2
+    assert "Training can start" not in capsys.readouterr().out
+
+
+def test_embedded_photos_keep_their_split_and_may_lack_a_label(photos, tmp_path, train):
+    run = train("data=folder", f"data.root={photos}", "backbone=tiny", "trainer.max_steps=0")
+    rows = [
+        f"{path},{path.parent.name},{'test' if path.parent.name < 'bird 2' else 'train'}"
+        for path in sorted(photos.glob("*/*"))
+    ]
+    (tmp_path / "own.csv").write_text(
+        "\n".join(["path,label,split", *(f'"{row}'.replace(".jpg", '.jpg"') for row in rows)]),
+        encoding="utf-8",
+    )
+    assert main(["embed", str(run.path), str(tmp_path / "own.csv"), "-o", str(tmp_path / "own.npz")]) == 0
+    head = train("data=vectors", f"data.root={tmp_path / 'own.npz'}", "trainer.max_steps=0")
+    assert set(np.load(head.embeddings_file("test"))["labels"]) == {"bird 0", "bird 1", "bird 10", "bird 11"}
+
+    Image.new("RGB", (9, 9)).save(photos / "loose.jpg")
+    assert main(["embed", str(run.path), str(photos), "-o", str(tmp_path / "all.npz")]) == 0
+    assert main(["evaluate", str(tmp_path / "all.npz")]) == 0
+
+
 def test_check_and_train_agree_on_broken_files(photos, tmp_path, capsys):
     data = [
         "data=folder",

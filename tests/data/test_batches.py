@@ -37,6 +37,13 @@ def test_class_sizes_1_3_and_50():
     assert len(set(rows[labels[rows] == 2])) == 48
 
 
+def test_a_lone_image_is_not_repeated_to_fill_a_batch():
+    labels = labels_of([1, 3, 50])
+    for step in range(20):
+        rows = ClassBalancedBatches(labels, 64, 4, seed=0)(step)
+        assert (len(rows), len(set(rows)), np.bincount(labels[rows])[0]) == (64, 54, 1)
+
+
 def test_few_classes_give_more_of_each():
     labels = labels_of([100, 40, 70])
     assert sorted(np.bincount(labels[ClassBalancedBatches(labels, 60, 4, seed=0)(3)])) == [20, 20, 20]

@@ -96,13 +96,24 @@ def test_an_own_split_may_have_no_test():
     assert (len(splits.train), len(splits.val), splits.test) == (12, 8, None)
 
 
+def test_a_folder_too_small_for_validation_goes_without():
+    splits = split_samples(samples_of([5] * 3))
+    assert (len(splits.train), splits.val, len(splits.test)) == (9, None, 6)
+    assert "No validation" in splits.notes[-1]
+
+
+def test_one_test_image_a_class_searches_the_training_images():
+    splits = split_samples(samples_of([9] * 3, splits=(["train"] * 8 + ["test"]) * 3))
+    assert len(splits.test) == 3 and splits.test_classes_seen
+    assert splits.gallery.paths.tolist() == splits.train.paths.tolist()
+
+
 @pytest.mark.parametrize(
     ("samples", "options", "message"),
     [
         (samples_of([30]), {}, "at least 2 classes"),
-        (samples_of([5] * 3), {}, "val part cannot be scored.*data.val_fraction=0"),
         (samples_of([1] * 50), {"val_fraction": 0}, "test part cannot be scored"),
-        (samples_of([9] * 3, splits=(["train"] * 8 + ["test"]) * 3), {}, "no image has a match"),
+        (samples_of([9] * 3, splits=(["train"] * 8 + ["val"]) * 3), {}, "no image has a match"),
         (samples_of([9] * 3, splits=["train"] * 18 + ["test"] * 9), {}, "one class"),
         (samples_of([9] * 3, splits=["test"] * 27), {}, "no train part"),
         (samples_of([9] * 3, splits=["train"] * 18 + ["query"] * 9), {}, "no gallery"),

@@ -54,6 +54,9 @@ def test_every_choice_composes(choice):
         ("trainer.precision=8", "trainer.precision must be"),
         ("head.pooling=mean", "head.pooling must be"),
         ("loss._target_=no.such.Loss", "cannot import no.such.Loss"),
+        ("loss=null", "Unknown loss 'null'"),
+        ("data.image_size=0", "image size must be"),
+        ("data.root=photos", "add data=folder"),
         ("seed=1,2", "-m"),
         ("lmnn", "name=value"),
     ],
@@ -70,6 +73,10 @@ def test_mistakes_are_refused_before_any_data_is_read(overrides, message):
 def test_paths_are_literal(path):
     config = compose_config(["data=folder", f"data.root={path}", f"run_dir={path}"])
     assert config["data"]["root"] == config["run_dir"] == path
+
+
+def test_null_turns_a_choice_off():
+    assert compose_config(["logger=null", "experiment=null"])["choices"] == compose_config([])["choices"]
 
 
 def test_auto_miner_takes_overrides():

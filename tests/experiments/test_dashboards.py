@@ -9,7 +9,7 @@ from metriclab.experiments.dashboards import TensorBoard
 
 
 def wandb_records(run):
-    """The records of an offline run. The file is a LevelDB log: 32 kB blocks of chunks with 7-byte headers."""
+    """An offline run's records, from a LevelDB log: 32 kB blocks of chunks with 7-byte headers."""
     (path,) = run.path.glob("wandb/offline-*/*.wandb")
     data, position, pieces, records = path.read_bytes(), 7, b"", []
     while position + 7 <= len(data):

@@ -55,6 +55,14 @@ def test_second_order_pooling_keeps_the_cosines_of_the_full_outer_products():
     torch.testing.assert_close(compact @ compact.T, full @ full.T, atol=0.08, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["avg", "max", "gem", "second_order"])
+@pytest.mark.parametrize("scale", [1e-25, 1e20])
+def test_embeddings_do_not_depend_on_the_features_scale(name, scale):
+    features, pooling = torch.rand(3, 4, 8), create_pooling(name, 8)
+    head = LinearHead().create(pooling(features).shape[1])
+    torch.testing.assert_close(head(pooling(features * scale)), head(pooling(features)), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["gem", "second_order"])
 def test_dead_features_have_finite_gradients(name):
     features = torch.zeros(2, 4, 8, requires_grad=True)

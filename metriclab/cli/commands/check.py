@@ -9,6 +9,7 @@ Reports broken and missing files, duplicates across labels or splits, and class 
 import argparse
 
 from metriclab.cli.experiments import add_experiment_arguments
+from metriclab.cli.sweeps import print_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
+
+    config = compose_config(args.overrides, args.config_dir)
+    if args.cfg:
+        print_config(config)
+        return 0
+
     from metriclab.experiments.dataset import describe
+    from metriclab.experiments.experiment import rehearse
     from metriclab.experiments.recipe import Recipe
 
-    recipe = Recipe(compose_config(args.overrides, args.config_dir))
-    check, _ = recipe.read()
-    print(*check.lines(), sep="\n")
-    check.require_usable()
-    print(*describe(recipe.data.split(check.samples)), "Training can start.", sep="\n")
+    recipe = Recipe(config)
+    print(*recipe.checked[0].lines(), sep="\n")
+    print(*describe(rehearse(recipe).splits), "Training can start.", sep="\n")
     return 0

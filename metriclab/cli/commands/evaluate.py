@@ -14,6 +14,7 @@ examples:
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +77,10 @@ def _read(args: argparse.Namespace) -> list["Samples"]:
 
     if args.source.expanduser().is_dir():
         raise InputError(f"{args.source} is a folder. Give an .npz file, or a run and then its IMAGES.")
-    return [read_vectors(path, keep_float64=True) for path in (args.source, args.gallery) if path]
+    parts = [read_vectors(path, keep_float64=True) for path in (args.source, args.gallery) if path]
+    for note in (note for part in parts for note in part.notes):
+        print(note, file=sys.stderr)
+    return parts
 
 
 def _embed(args: argparse.Namespace) -> list["Samples"]:

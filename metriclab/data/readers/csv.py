@@ -34,10 +34,12 @@ def read_csv(
         table.text(label_column, not require_labels) if label_column in table else np.full(len(table), "")
     )
     splits = groups = boxes = None
-    if require_labels and split_column and _is_used(table, [split_column], ["split"]):
-        splits = split_names(table.text(split_column, allow_blank=False))
+    if split_column and _is_used(table, [split_column], ["split"]):
+        splits = split_names(table.text(split_column, allow_blank=not require_labels))
         if (wrong := splits == "").any():
-            raise table.error(wrong, split_column, f"is not one of {', '.join(SPLITS)}.")
+            if require_labels:
+                raise table.error(wrong, split_column, f"is not one of {', '.join(SPLITS)}.")
+            splits = None  # photos can be embedded without one
     if group_column and _is_used(table, [group_column], ["group"]):
         groups = table.text(group_column)
         if (alone := groups == "").any():

@@ -15,7 +15,12 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
     The vectors are float32. With `keep_float64`, those that float32 cannot hold exactly are float64.
     """
     path = Path(root).expanduser()
-    arrays = read_npz(path, ("embeddings", "labels"), ("paths", "groups", "splits"))
+    arrays = read_npz(
+        path, ("embeddings", "labels"), ("paths", "groups", "splits", "group", "split", "model")
+    )
+    from_embed = arrays.pop("model", None) is not None  # `metriclab embed` takes photos that have no label
+    for name in arrays.keys() & {"group", "split"}:  # as the columns of a CSV are called
+        arrays.setdefault(f"{name}s", arrays.pop(name))
     vectors = arrays.pop("embeddings")
     if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind not in "fiub":
         raise InputError(f"'embeddings' in {path} must be N×D numbers, not {vectors.dtype} {vectors.shape}.")
@@ -29,7 +34,8 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
         )
 
     text = {key: _text(values, f"'{key}' in {path}", len(vectors)) for key, values in arrays.items()}
-    if len(blank := np.flatnonzero(text["labels"] == "")):
+    blank = np.flatnonzero(text["labels"] == "")
+    if len(blank) and not (from_embed and len(blank) < len(vectors)):
         raise InputError(
             f"'labels' in {path} is blank or NaN in row {blank[0]}. Label that row, or remove it."
         )
@@ -40,14 +46,18 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
     if splits is not None and not (splits := split_names(splits)).all():
         row = np.flatnonzero(splits == "")[0]
         raise InputError(f"{path}, row {row}: {unknown('split', text['splits'][row], SPLITS)}")
-    return Samples(
+    samples = Samples(
         text.get("paths", rows),
         text["labels"],
         path.absolute().parent,
         groups=groups,
         splits=splits,
         vectors=vectors,
+        notes=(f"Passed over {len(blank):,} row(s) of {path.name} that have no label.",)
+        if len(blank)
+        else (),
     )
+    return samples.take(samples.labels != "") if len(blank) else samples
 
 
 def _text(values: np.ndarray, name: str, rows: int) -> np.ndarray:
