@@ -137,11 +137,12 @@ def reporting_to(
             return False
         return True
 
+    working = attempt(lambda board: board.open(folder, step))
+
     def log(row: dict[str, float]) -> None:
         nonlocal working
         working = working and attempt(lambda board: board.log(row))
 
-    working = attempt(lambda board: board.open(folder, step))
     try:
         yield log
     finally:

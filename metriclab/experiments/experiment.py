@@ -94,7 +94,8 @@ class Experiment:
 
             model.encoder.network = convert_sync_batchnorm(model.encoder.network)
         model.to(rank.device)
-        self.cache = model.encoder and FeatureCache(model.encoder, rank, recipe.data.cache_features)
+        encoder = model.encoder
+        self.cache = FeatureCache(encoder, rank, recipe.data.cache_features) if encoder else None
         scored = [name for name in self.parts if name == "val" or (name != "train" and recipe.run.score_test)]
         features = {name: self._untrained_features(name) for name in ["train"] * self.on_features + scored}
         scorer = Scorer(self.splits, recipe.evaluator, rank, {name: features[name] for name in scored})
