@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from metriclab.errors import InputError
+from metriclab.mining.counting import count_triplets
 from metriclab.mining.geometry import cosines, full_precision, unit_length, widen
 from metriclab.mining.pairs import Pairs
 
@@ -104,8 +105,11 @@ class Batch:
         usable = (positives.weight.amax(1) * negatives.weight.amax(1)).mean()
         spectrum = torch.linalg.svdvals(self.unit.detach().nan_to_num())
         shares = spectrum / spectrum.sum().clamp(min=1e-12)
+        hard = count_triplets(positives, negatives, positives.distance.detach())[0].weight.sum()
+        triplets = (positives.weight.sum(1) * negatives.weight.sum(1)).sum()
         return {
             "usable_anchors": usable,
+            "hard_triplets": hard / triplets.clamp(min=1),  # unlike a distance, this has no scale to drift
             "positive_distance": positives.mean(positives.distance.detach()),
             "negative_distance": negatives.mean(negatives.distance.detach()),
             "effective_rank": torch.special.entr(shares).sum().exp(),

@@ -164,11 +164,11 @@ def test_a_proxy_loss_lends_its_proxies_as_signatures(train, vectors):
 
 
 def test_mined_batches_are_harder_than_random_ones(train, vectors):
-    def negative_distance(miner):
-        rows = train(*vectors, *FAST, "batch_size=16", f"miner={miner}").curves()[1:]
-        return np.mean([row["train/negative_distance"] for row in rows])
+    def hardness(miner):
+        rows = train(*vectors, *FAST, "batch_size=16", "trainer.log_every=1", f"miner={miner}").curves()[1:]
+        return np.mean([row["train/hard_triplets"] for row in rows])
 
-    assert negative_distance("stochastic_class") < negative_distance("all") - 0.05
+    assert hardness("stochastic_class") > 1.5 * hardness("all")
 
 
 @pytest.mark.parametrize("target", ["pytorch_metric_learning.losses.CircleLoss", "spread.Spread"])

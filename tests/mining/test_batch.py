@@ -17,11 +17,19 @@ def test_diagnostics():
         assert {name: value.item() for name, value in found.items()} == pytest.approx(
             {
                 "usable_anchors": 2 / 3,
+                "hard_triplets": 0,
                 "positive_distance": 2**0.5,
                 "negative_distance": 2**0.5,
                 "effective_rank": 3,
             }
         )
+
+
+def test_hard_triplets_are_those_in_the_wrong_order():
+    angles = torch.tensor([0.0, 0.5, 0.1, 2.0])  # the third is nearer to both of the first two
+    embeddings = torch.stack([angles.cos(), angles.sin()], 1)
+    for _ in layouts():
+        assert Batch(embeddings, torch.tensor([0, 0, 1, 2])).diagnostics()["hard_triplets"] == 2 / 4
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2, 3], [0, 0, 0, 0]])
