@@ -31,16 +31,10 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-COMMANDS = sorted(
-    {
-        line
-        for page in PAGES
-        for line in re.findall(r"^metriclab .*", text_of(page).replace("\\\n", ""), re.MULTILINE)
-    }
-)
+BLOCKS = "\n".join(block for page in PAGES for block in text_of(page).split("```")[1::2])
 
 
-@pytest.mark.parametrize("command", [line for line in COMMANDS if not line.endswith((".", ","))])
+@pytest.mark.parametrize("command", sorted(set(re.findall(r"(?m)^metriclab .*", BLOCKS.replace("\\\n", "")))))
 def test_commands_are_accepted(command):
     args, rest = build_parser().parse_known_args(shlex.split(command, comments=True)[1:])
     assert not any(word.startswith("-") for word in rest)

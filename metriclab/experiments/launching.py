@@ -73,7 +73,7 @@ class Launcher:
 
     def _launch(self, tasks: Sequence[Callable[[], Result]], folder: Path, count: int) -> list[Result]:
         if self.kind in ("BasicLauncher", "JoblibLauncher") and count > 1:
-            tasks = [partial(_as_child_of, os.getpid(), task) for task in tasks]
+            tasks = [partial(_as_child_of, os.getpid(), Path.cwd(), task) for task in tasks]
         with _unwinding_on_sigterm():
             try:
                 if self.kind == "BasicLauncher":
@@ -140,8 +140,9 @@ def _do_numbered(tasks: Sequence[Callable[[], Result]], config: DictConfig) -> R
     return tasks[config.task]()
 
 
-def _as_child_of(parent: int, task: Callable[[], Result]) -> Result:
+def _as_child_of(parent: int, folder: Path, task: Callable[[], Result]) -> Result:
     _exit_with(parent)
+    os.chdir(folder)  # joblib reuses the workers of an earlier sweep, which may have run elsewhere
     return task()
 
 

@@ -144,13 +144,19 @@ def test_failed_trials_are_recorded_and_the_search_goes_on(tune, monkeypatch):
     assert "No trial finished" in Path("none/sweep.json").read_text()
 
 
-def test_workers_share_one_budget(tune):
+def test_workers_share_one_budget(tune, monkeypatch):
     assert tune("tune.workers=2", "tune.trials=4") == 0
     rows = table()
     assert [row["trial"] for row in rows] == ["0", "1", "2", "3"]
     assert {row["status"] for row in rows} <= {"finished", "pruned"}
     assert len({row["optimizer.lr"] for row in rows}) == 4
     assert RunFolder(METHOD / "seed=0").finished
+
+    Path("elsewhere").mkdir()
+    Path("v.npz").rename("elsewhere/v.npz")
+    monkeypatch.chdir("elsewhere")  # the same workers must now write here
+    assert tune("tune.workers=2", "tune.trials=2") == 0
+    assert len(table()) == 2
 
 
 @pytest.mark.parametrize(

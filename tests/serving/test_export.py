@@ -43,7 +43,7 @@ def test_a_file_that_fails_the_check_is_not_kept(tmp_path, monkeypatch):
 
 def test_the_extra_is_named_when_it_is_missing(model, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"metriclab\[onnx\]"):
+    with pytest.raises(InputError, match="pip install onnx"):
         export_onnx(model, tmp_path / "model.onnx")
 
 
