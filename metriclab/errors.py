@@ -1,6 +1,6 @@
 """The two failures that the command line reports in a line, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -21,3 +21,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     if 0 < len(choices) <= 25:
         message += f" Choices: {', '.join(choices)}."
     return InputError(message)
+
+
+def listed(items: Sequence[str], limit: int = 200) -> list[str]:
+    """Indented lines for the first `limit` items, and a count of the rest."""
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return [f"  {item}" for item in [*items[:limit], *rest]]

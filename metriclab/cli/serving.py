@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-_SHOWN = 200
+from metriclab.errors import listed
 
 
 def add_hardware_arguments(parser: argparse.ArgumentParser, device: str = "auto") -> None:
@@ -13,8 +13,7 @@ def add_hardware_arguments(parser: argparse.ArgumentParser, device: str = "auto"
 
 
 def listing(heading: str, items: Sequence[str]) -> str:
-    rest = [f"and {len(items) - _SHOWN:,} more"] if len(items) > _SHOWN else []
-    return "\n  ".join([heading, *map(printable, items[:_SHOWN]), *rest])
+    return "\n".join([heading, *map(printable, listed(items))])
 
 
 def printable(text: str) -> str:

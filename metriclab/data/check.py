@@ -9,7 +9,7 @@ import numpy as np
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.samples import SPLITS, Samples, encode
 from metriclab.data.tables import keyword
-from metriclab.errors import InputError
+from metriclab.errors import InputError, listed
 
 SHOWN = 200  # entries of one list; the full report names every broken file
 
@@ -153,7 +153,7 @@ class Check:
         return " = ".join(copies) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
 
     def _broken_lines(self, limit: int) -> list[str]:
-        return _listing([f"{path}: {reason}" for path, reason in self.broken], limit)
+        return listed([f"{path}: {reason}" for path, reason in self.broken], limit)
 
 
 def check_samples(
@@ -181,9 +181,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _finding(heading: str, items: list[str]) -> list[str]:
-    return [f"{heading}: {len(items) or 'none'}", *_listing(items, SHOWN)]
-
-
-def _listing(items: list[str], limit: int) -> list[str]:
-    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
-    return [f"  {item}" for item in items[:limit] + rest]
+    return [f"{heading}: {len(items) or 'none'}", *listed(items, SHOWN)]

@@ -1,5 +1,7 @@
 """The table of samples that every reader gives."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,13 @@ class Samples:
     def take(self, rows: np.ndarray | list[int] | slice) -> "Samples":
         """The rows at these indices, or under this mask."""
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
+
+    def typed_groups(self) -> np.ndarray | None:
+        """`groups`, with "" for a blank. Readers name one after its place, which another file has too."""
+        if self.groups is None:
+            return None
+        sizes, made_up = Counter(names := self.groups.tolist()), re.compile(r"(line|row) \d+").fullmatch
+        return np.array(["" if sizes[name] == 1 and made_up(name) else name for name in names])
 
     def box(self, row: int) -> Box | None:
         if self.boxes is None or np.isnan(self.boxes[row, 0]):

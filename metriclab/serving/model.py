@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +18,7 @@ from metriclab.data.readers.images import read_images
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.transforms import Preprocessing
-from metriclab.errors import InputError
+from metriclab.errors import InputError, listed
 from metriclab.evaluation.inputs import as_matrix, refuse_rows, require_choice
 from metriclab.models.embedder import Embedder
 from metriclab.models.inputs import Images, Inputs, Vectors, embed
@@ -29,7 +27,6 @@ from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.photos import as_photos
 
 _PRECISIONS = tuple(name for name in get_args(Precision) if isinstance(name, str))
-_NAMED = 200  # broken photos in one message
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +90,7 @@ class Model:
     def embed_collection(self, source: str | Path | Samples, skip_broken: bool = False) -> Embeddings:
         """A folder or CSV of images, or for a head an .npz file of vectors, with labels and full paths."""
         samples = source if isinstance(source, Samples) else self.read(source)
-        samples = replace(samples, groups=_typed_groups(samples.groups))
+        samples = replace(samples, groups=samples.typed_groups())
         if samples.vectors is not None:
             return Embeddings(
                 self._project(samples.vectors),
@@ -189,16 +186,7 @@ class Model:
 
 
 def unusable(heading: str, problems: list[str]) -> InputError:
-    rest = [f"and {len(problems) - _NAMED:,} more"] if len(problems) > _NAMED else []
-    return InputError("\n  ".join([heading, *problems[:_NAMED], *rest]))
-
-
-def _typed_groups(groups: np.ndarray | None) -> np.ndarray | None:
-    """Readers name a blank group after its line or row, which would tie it to that place in another file."""
-    if groups is None:
-        return None
-    sizes, made_up = Counter(names := groups.tolist()), re.compile(r"(line|row) \d+").fullmatch
-    return np.array(["" if sizes[name] == 1 and made_up(name) else name for name in names])
+    return InputError("\n".join([heading, *listed(problems)]))
 
 
 def _device(name: str) -> torch.device:

@@ -106,12 +106,7 @@ def _embed(args: argparse.Namespace) -> list["Samples"]:
 
 
 def _arguments(samples: "Samples", names: tuple[str, ...], ignore_groups: bool) -> dict[str, Any]:
-    groups = None
-    if samples.groups is not None and not ignore_groups:
-        # The reader names a blank group after its row, which would pair it with that row of the other file.
-        groups = [
-            None if group == f"row {row}" else group for row, group in enumerate(samples.groups.tolist())
-        ]
+    groups = None if ignore_groups else samples.typed_groups()
     return dict(zip(names, (samples.vectors, samples.labels, groups), strict=True))
 
 
