@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 Side = Callable[[], Any]  # does the work once, and returns its answer or a `Timed`
-Check = Callable[[Any, Any], str]  # of our answer and a peer's: a remark for the table, or `Disagreement`
+Check = Callable[[Any, Any], str] | None  # of two answers: a remark for the table, or `Disagreement`
 
 # A child's peak starts at its parent's, so a small process stands between the benchmark and each command.
 _WATCHER = """import resource, subprocess, sys, time
@@ -69,13 +69,7 @@ class Bench:
         return self.device == "cuda"
 
     def compare(
-        self,
-        work: str,
-        ours: Side,
-        peers: dict[str, Side],
-        check: Check | None,
-        turns: int = 3,
-        limit: float = 4.0,
+        self, work: str, ours: Side, peers: dict[str, Side], check: Check, turns: int = 3, limit: float = 4
     ) -> list[float]:
         """Add a row for each peer, and return how many times as fast as each we are.
 

@@ -30,10 +30,8 @@ def photos(bench: Bench, count: int) -> Path:
 
 def saved_model(bench: Bench, name: str, size: int) -> tuple[Path, list]:
     """One pretrained network as a run's folder, and as the arguments of `peers.embedder`."""
-    encoder, folder = (
-        Backbone("timm", name).encoder("native", size, "squash"),
-        bench.scratch / f"{name}-{size}",
-    )
+    encoder = Backbone("timm", name).encoder("native", size, "squash")
+    folder = bench.scratch / f"{name}-{size}"
     folder.mkdir(exist_ok=True)
     save_model(Embedder(encoder, Head(encoder.width, None)), folder)
     torch.save(encoder.network.body.state_dict(), folder / "trunk.pt")
@@ -54,9 +52,8 @@ def table(bench: Bench, name: str) -> Split:
 
 
 def generated(rows: int, width: int, classes: int) -> Split:
-    X, y = make_classification(
-        rows + 2_000, width, n_informative=width // 4, n_classes=classes, class_sep=2, random_state=0
-    )
+    options = {"n_informative": width // 4, "n_classes": classes, "class_sep": 2, "random_state": 0}
+    X, y = make_classification(rows + 2_000, width, **options)
     return X[:rows], y[:rows], X[rows:], y[rows:]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+WAYS = {"PML, usual": False, "PML, tuned": True}
+
 
 def evaluate(search: str, device: str, *data: Any) -> list[float]:
     """Only the three shared metrics, with the shortest lists that they allow, and no clustering."""

@@ -23,10 +23,7 @@ def run(bench: Bench) -> None:
     same = partial(close, tolerance=1e-3)
     for name, size, count in [(DINO, 28, 8), (RESNET, 32, 8)] if bench.quick else CASES:
         folder, (saved, model) = photos(bench, count), saved_model(bench, name, size)
-        sides = {
-            title: partial(peers.embedder(*model, tuned), folder)
-            for title, tuned in {"PML, defaults": False, "PML, tuned": True}.items()
-        }
+        sides = {title: partial(peers.embedder(*model, tuned), folder) for title, tuned in peers.WAYS.items()}
         ours = partial(load(saved, "cpu").embed, folder)
         bench.compare(f"{name}, {count} photos at {size} px", ours, sides, same, limit=5)
 
@@ -35,7 +32,5 @@ def run(bench: Bench) -> None:
         folder = photos(bench, count)
         words = "-m", "metriclab", "embed", saved, folder, "-o", output, "--device", "cpu"
         ours = command(*words, read=lambda _: np.load(output)["embeddings"])
-        peer = script(peers.embed, model, folder, bench.scratch / "theirs.npy", read=np.load)
-        bench.compare(
-            f"`metriclab embed`, the last, {count:,} photos", ours, {"PML, tuned": peer}, same, 2, 7
-        )
+        peer = {"PML, tuned": script(peers.embed, model, folder, bench.scratch / "peer.npy", read=np.load)}
+        bench.compare(f"`metriclab embed`, the last, {count:,} photos", ours, peer, same, turns=2, limit=7)

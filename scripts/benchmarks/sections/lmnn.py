@@ -20,12 +20,9 @@ CASES = [
 
 
 def error(split: Split, answer: object) -> float:
-    if isinstance(answer, float):  # the command has scored itself
-        return answer
     (X, y, test, truth), matrix = split, np.transpose(getattr(answer, "components_", answer))
-    return 100 * (
-        1 - KNeighborsClassifier(3, algorithm="brute").fit(X @ matrix, y).score(test @ matrix, truth)
-    )
+    model = KNeighborsClassifier(3, algorithm="brute").fit(X @ matrix, y)
+    return 100 * (1 - model.score(test @ matrix, truth))
 
 
 def check(split: Split, ours: object, theirs: list) -> str:
@@ -42,23 +39,15 @@ def run(bench: Bench) -> None:
     if len(absent) == len(bench.pythons):
         raise Absent(" and ".join(absent))
     bench.notes += [f"Skipped: {reason}." for reason in absent]
-    splits = {
-        "generated": generated(2_000, 32, 5),
-        "letter": table(bench, "letter"),
-        "usps": table(bench, "usps"),
-    }
     LMNN().fit(*generated(50, 8, 2)[:2])  # loads the compiled kernels
     for name, settings, solvers in CASES[: 1 if bench.quick else None]:
-        X, y, *_ = split = splits[name]
+        X, y, *_ = split = generated(2_000, 32, 5) if name == "generated" else table(bench, name)
         own, train, _ = fit_command(bench, "lmnn", split)
-        found = {
-            solver: partial(script, peers.lmnn, solver, train, python=python)
-            for solver in solvers
-            if (python := bench.pythons[solver])
-        }
+        pythons = {solver: python for solver in solvers if (python := bench.pythons[solver])}
+        found = {solver: script(peers.lmnn, solver, train, python=path) for solver, path in pythons.items()}
         work = f"{name}, {len(X):,} × {X.shape[1]}" + ", 10 passes of 10 iterations" * bool(settings)
-        sides = {solver: partial(fit_alone, make()) for solver, make in found.items()}
+        sides = {solver: partial(fit_alone, side) for solver, side in found.items()}
         bench.compare(work, partial(LMNN(random_state=0, **settings).fit, X, y), sides, partial(check, split))
         if name == "generated":
-            sides = {solver: make(read=lambda answer: answer[0]) for solver, make in found.items()}
-            bench.compare(f"`metriclab fit lmnn`, {name}", own, sides, partial(check, split), turns=2)
+            scored = lambda ours, theirs, split=split: no_worse(ours, error(split, theirs[0]))  # noqa: E731
+            bench.compare(f"`metriclab fit lmnn`, {name}", own, found, scored, turns=2)

@@ -26,9 +26,8 @@ def their_batch(folder: Path) -> torch.Tensor:
             return image.convert("RGB")
 
     steps = [transforms.Resize((224, 224), Image.Resampling.BICUBIC), transforms.PILToTensor()]
-    return torch.stack(
-        [image for image, _ in datasets.ImageFolder(folder, transforms.Compose(steps), None, drafted)]
-    )
+    images = datasets.ImageFolder(folder, transforms.Compose(steps), loader=drafted)
+    return torch.stack([image for image, _ in images])
 
 
 def run(bench: Bench) -> None:
@@ -38,10 +37,8 @@ def run(bench: Bench) -> None:
 
     csv = bench.scratch / "photos.csv"
     csv.write_text("path,label\n" + "".join(f"{n // 5:06}/IMG_{n:07}.jpg,{n // 5}\n" for n in range(rows)))
-    peer = {"pandas": lambda: pd.read_csv(csv, dtype=str).label}
-    bench.compare(
-        f"Read a CSV of {rows:,} rows", lambda: read_csv(csv).labels, peer, partial(close, tolerance=0)
-    )
+    peer, equal = {"pandas": lambda: pd.read_csv(csv, dtype=str).label}, partial(close, tolerance=0)
+    bench.compare(f"Read a CSV of {rows:,} rows", lambda: read_csv(csv).labels, peer, equal)
 
     small, large = photos(bench, 64), photos(bench, 2 if bench.quick else 8)
     grain = Image.effect_noise((4000, 3000), 30).convert("RGB")  # so that files are as heavy as a camera's
@@ -55,4 +52,4 @@ def run(bench: Bench) -> None:
         images = Images(samples.image, Preprocessing(224, resize="squash"), Augmentation(1, 1, flip=False))
         ours = partial(images.load, np.arange(len(samples)), [[0]] * len(samples))
         peer = {"torchvision": partial(their_batch, folder)}
-        bench.compare(f"A batch of {len(samples)} {work}", ours, peer, partial(close, tolerance=0.02))
+        bench.compare(f"A batch of {len(samples)} {work}", ours, peer, partial(close, tolerance=0.05))

@@ -81,11 +81,8 @@ def same(ours: tuple[float, Tensor], theirs: tuple[float, Tensor]) -> str:
     return close(ours[0], theirs[0], 1e-3)
 
 
-def same_mean(sides: list[Side], draws: int, *firsts: tuple[float, Tensor]) -> str:
-    values = (
-        [first[0], *(side()[0] for _ in range(draws))] for side, first in zip(sides, firsts, strict=True)
-    )
-    return close(*map(mean, values), 0.2)
+def same_mean(sides: list[Side], draws: int, *_: object) -> str:
+    return close(*(mean(side()[0] for _ in range(draws)) for side in sides), 0.2)
 
 
 def run(bench: Bench) -> None:
@@ -99,7 +96,7 @@ def run(bench: Bench) -> None:
             theirs = partial(step, their_loss.to(device), their_miner, *data)
             # PML's distance-weighted miner copies the whole matrix once for each class.
             peers = {} if "distance_weighted" in name and batch > 2048 else {"PML": theirs}
-            check = partial(same_mean, [ours, theirs], 512 // batch) if name in RANDOM else same
+            check = partial(same_mean, [ours, theirs], 1 + 512 // batch) if name in RANDOM else same
             found = bench.compare(f"{name}: {batch} × {dim}", ours, peers, check, limit=1.5)
             ratios += found * (name not in COUNTING)
     summary = f"{geometric_mean(ratios):.2f}× in the geometric mean, and {min(ratios):.2f}× at the least"
@@ -111,9 +108,6 @@ def run(bench: Bench) -> None:
     memory, (x, y) = mining.CrossBatchMemory(2 * size, 512).to(device), clustered(2 * size, 512, 4, device)
     for rows in torch.arange(2 * size, device=device).split(128):
         memory(x.detach()[rows], y[rows], rows)
-    bench.compare(
-        f"triplet, semi_hard: 128 against a memory of {2 * size}",
-        lambda: loss.score(memory(x.detach()[rows].requires_grad_(), y[rows], rows), miner).total.backward(),
-        {},
-        None,
-    )
+    x, y = x.detach()[rows].requires_grad_(), y[rows]
+    work = f"triplet, semi_hard: 128 against a memory of {2 * size}"
+    bench.compare(work, lambda: loss.score(memory(x, y, rows), miner).total.backward(), {}, None)

@@ -94,7 +94,7 @@ def run(bench: Bench) -> None:
         case = name, size, folder, batch
         loops = {
             title: partial(laps, lambda *at, how=(*case, tuned): peers.train(*theirs(*how, *at)), steps, lap)
-            for title, tuned in {"PML, usual": False, "PML, tuned": True}.items()
+            for title, tuned in peers.WAYS.items()
         }
         work = f"A step of {name}, {size} px, batch {batch}"
         bench.compare(work, partial(laps, partial(ours, *case), steps, lap), loops, check, turns=2, limit=60)
