@@ -2,23 +2,47 @@
 
 Pictures are N × H × W × C, and tiles are places × tiles × C. A transform is a tuple of rows, so that its size
 is known when it is compiled. The loops work on flat arrays, in runs that are long enough for vector
-instructions.
+instructions. Each takes its share of the rows, so that as many threads as PyTorch has can work at once.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import njit
+import torch
+from numba import config, njit, prange, set_num_threads, threading_layer
 
 Transform = tuple[tuple[np.float32, ...], ...]
 
 
-def _compiled(function: Callable) -> Any:
+def to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray) -> None:
+    _share_out(_to_tiles, _all_to_tiles, pictures, transform, tiles)
+
+
+def from_tiles(tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray) -> None:
+    _share_out(_from_tiles, _all_from_tiles, tiles, transform, bias, pictures)
+
+
+def _share_out(one_share: Callable, all_shares: Callable, *arguments: Any) -> None:
+    threads = torch.get_num_threads()
+    if threads > 1:
+        set_num_threads(min(threads, config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        if torch.get_num_threads() != threads:  # numba, as it starts, resets the OpenMP that they share
+            torch.set_num_threads(threads)
+    # Threads other than OpenMP's would gain nothing: PyTorch's keep the cores busy while they wait.
+    if threads > 1 and threading_layer() == "omp":
+        all_shares(*arguments, threads)
+    else:
+        one_share(*arguments, 0, 1)
+
+
+def _compiled(function: Callable, parallel: bool = False) -> Any:
+    options: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "parallel": parallel}
     try:
-        return njit(nogil=True, fastmath={"contract"}, cache=True)(function)
+        return njit(cache=True, **options)(function)
     except RuntimeError:  # nowhere to keep the machine code
-        return njit(nogil=True, fastmath={"contract"})(function)
+        return njit(**options)(function)
 
 
 # Without numba's runtime, a call counts no references to the arrays.
@@ -33,14 +57,14 @@ def _mix(out: Any, to: int, weights: Any, source: Any, start: int, step: int, le
 
 
 @_compiled
-def to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray) -> None:
+def _to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, share: int, shares: int) -> None:
     count, height, width, channels = pictures.shape
     size, source, out = len(transform), pictures.reshape(-1), tiles.reshape(-1)
     side, place = size - 2, tiles.shape[1] * channels
     down, across = -(-height // side), -(-width // side)
     row, padded = width * channels, (across * side + 2) * channels
     edge, line = np.zeros(size * row, np.float32), np.zeros(padded, np.float32)
-    for band in range(count * down):
+    for band in range(count * down * share // shares, count * down * (share + 1) // shares):
         top = band % down * side - 1
         rows, start = source, (band // down * height + top) * row
         if top < 0 or top + size > height:
@@ -66,13 +90,15 @@ def to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray) -> N
 
 
 @_compiled
-def from_tiles(tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray) -> None:
+def _from_tiles(
+    tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, share: int, shares: int
+) -> None:
     count, height, width, channels = pictures.shape
     side, source, out = len(transform), tiles.reshape(-1), pictures.reshape(-1)
     size, place = side + 2, tiles.shape[1] * channels
     down, run = -(-height // side), -(-width // side) * channels
     lines = np.empty(side * size * run, np.float32)
-    for band in range(count * down):
+    for band in range(count * down * share // shares, count * down * (share + 1) // shares):
         top = band % down * side
         rows = min(side, height - top)
         for b in range(size):
@@ -84,3 +110,19 @@ def from_tiles(tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictur
             for x in range(width):
                 start = y * size * run + x // side * channels
                 _mix(out, to + x * channels, transform[x % side], lines, start, run, channels, bias)
+
+
+@partial(_compiled, parallel=True)
+def _all_to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, shares: int) -> None:
+    copies = [transform] * shares  # a parallel loop cannot be handed a tuple of tuples
+    for share in prange(shares):  # type: ignore[attr-defined]
+        _to_tiles(pictures, copies[share], tiles, np.int64(share), shares)
+
+
+@partial(_compiled, parallel=True)
+def _all_from_tiles(
+    tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, shares: int
+) -> None:
+    copies = [transform] * shares
+    for share in prange(shares):  # type: ignore[attr-defined]
+        _from_tiles(tiles, copies[share], bias, pictures, np.int64(share), shares)

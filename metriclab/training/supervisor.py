@@ -16,6 +16,7 @@ from metriclab.runs.folder import RunFolder
 from metriclab.training.checkpoint import load_checkpoint, save_checkpoint
 from metriclab.training.curves import Curves
 from metriclab.training.health import Health
+from metriclab.training.heap import memory_reused
 from metriclab.training.loader import BatchStream
 from metriclab.training.module import MetricModule, weights_of
 from metriclab.training.settings import TrainerSettings
@@ -77,7 +78,7 @@ class Supervisor(Callback):
             trainer.callbacks = [self]  # type: ignore[attr-defined]
             module.train()
             bar = progress_bar("Training", module.step)
-            with HeldSignals() as self.signals, closing(self.stream), bar as self.progress:
+            with HeldSignals() as self.signals, closing(self.stream), memory_reused(), bar as self.progress:
                 trainer.fit(module, self.stream)
             module.to(self.rank.device)  # Lightning moves it to the CPU when it is done
         return self.best if self.validate else Best(module.step, None, weights_of(module.network))

@@ -69,6 +69,20 @@ def test_winograd_has_the_direct_convolutions_gradients(tile, shape, monkeypatch
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
+def test_tiles_are_the_same_on_any_number_of_threads():
+    torch.manual_seed(0)
+    images, filters = torch.randn(5, 11, 13, 5), winograd.transform(torch.randn(21, 11, 3, 3), 4)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(winograd.convolve(images, 4, filters, None))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("frozen", [True, False])
 def test_training_gives_the_same_as_the_weights_change(frozen):
     torch.manual_seed(0)
