@@ -26,6 +26,7 @@ class DataSettings:
     resize: Literal["crop", "squash"] = "squash"
     augmentation: Augmentation | None = None
     cache_features: bool = True
+    cache_tokens: bool = False
     skip_broken: bool = False
 
     def __post_init__(self) -> None:

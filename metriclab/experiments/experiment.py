@@ -19,7 +19,7 @@ from metriclab.experiments.dataset import describe, parts_of
 from metriclab.experiments.features import FeatureCache
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.scoring import Scorer
-from metriclab.experiments.start import fit_head, inherit
+from metriclab.experiments.start import fit_head, inherit, sample_of
 from metriclab.mining.class_means import point_at_class_means
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.inputs import Images, Inputs, Vectors
@@ -63,6 +63,13 @@ class Experiment:
         # What trains is the head alone, on features computed once, or else the whole model on images.
         fine_tunes = backbone is not None and not backbone.frozen
         self.on_features = backbone is None or (backbone.frozen and data.cache_features)
+        if data.cache_tokens:
+            if not (backbone and encoder and backbone.train_blocks and data.cache_features):
+                raise InputError(
+                    "data.cache_tokens keeps what the blocks that do not train give, so it needs "
+                    "backbone.train_blocks and data.cache_features=true."
+                )
+            backbone.require_transformer(encoder, "data.cache_tokens")
         self.optimizer = recipe.optimizer.settled(
             encoder if fine_tunes else None, bool(backbone and backbone.from_scratch)
         )
@@ -94,8 +101,8 @@ class Experiment:
 
             model.encoder.network = convert_sync_batchnorm(model.encoder.network)
         model.to(rank.device)
-        encoder = model.encoder
-        self.cache = FeatureCache(encoder, rank, recipe.data.cache_features) if encoder else None
+        encoder, data = model.encoder, recipe.data
+        self.cache = FeatureCache(encoder, rank, data.cache_features, data.cache_tokens) if encoder else None
         scored = [name for name in self.parts if name == "val" or (name != "train" and recipe.run.score_test)]
         features = {name: self._untrained_features(name) for name in ["train"] * self.on_features + scored}
         scorer = Scorer(self.splits, recipe.evaluator, rank, {name: features[name] for name in scored})
@@ -142,12 +149,12 @@ class Experiment:
         )
 
     def _fit_head(self, scorer: Scorer) -> bool:
-        kind, backbone, total = self.recipe.head, self.recipe.backbone, len(self.labels)
+        kind, backbone = self.recipe.head, self.recipe.backbone
         # The mean of a network that learns from scratch says nothing of what it will be.
         learns_from_scratch = backbone is not None and backbone.from_scratch and not backbone.frozen
         if kind.fit_images == 0 or (kind.fit_images and learns_from_scratch):
             return False
-        rows = np.linspace(0, total - 1, min(kind.fit_images or total, total)).astype(int)
+        rows = sample_of(self.labels, kind.fit_images)
         features, labels = self._untrained_features("train", rows), torch.from_numpy(self.labels[rows])
         fit_head(self.model.head, kind, features, labels, scorer)
         if (proxies := self.method.loss.proxies) is not None:  # or the first steps would chase random ones
@@ -161,7 +168,9 @@ class Experiment:
         return require_usable_start(self.cache.features(samples, f"Embedding {part} images, untrained"))
 
     def _images(self, part: str) -> Inputs:
-        assert self.model.encoder is not None
+        assert self.model.encoder is not None and self.cache is not None
+        if self.recipe.data.cache_tokens:
+            return self.cache.tokens(self.parts[part], f"Embedding {part} images, untrained")
         return Images(
             self.parts[part].image, self.model.encoder.spec.preprocessing, self.recipe.data.augmentation
         )
@@ -177,6 +186,8 @@ class Experiment:
             model = f"{recipe.backbone.name} at {self.size} px"
             if self.on_features:
                 model += ", frozen (embedded once, so with no augmentation)"
+            if recipe.data.cache_tokens:
+                model += ", on cached tokens (so with no crops or flips)"
         method = ", ".join(
             f"{group}={choices[group]}"
             for group in ("loss", "miner")

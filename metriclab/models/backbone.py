@@ -21,6 +21,7 @@ class Backbone:
     weights: str | None = None
     frozen: bool = False
     train_blocks: int | None = None
+    drop_tokens: float = 0.0
     freeze_batch_norm: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
@@ -30,6 +31,10 @@ class Backbone:
         if self.train_blocks is not None and (self.frozen or self.train_blocks < 1):
             raise InputError(
                 "backbone.train_blocks must be 1 or more, and cannot go with backbone.frozen=true."
+            )
+        if not 0 <= self.drop_tokens < 1 or (self.frozen and self.drop_tokens):
+            raise InputError(
+                "backbone.drop_tokens must be from 0 to below 1, and cannot go with backbone.frozen=true."
             )
 
     @property
@@ -57,7 +62,17 @@ class Backbone:
         if self.weights:
             self._load_file(encoder, Path(self.weights).expanduser())
         self._freeze(encoder)
+        if self.drop_tokens:
+            self.require_transformer(encoder, "backbone.drop_tokens")
+            encoder.network.drop_tokens = self.drop_tokens
         return encoder
+
+    def require_transformer(self, encoder: Encoder, setting: str) -> None:
+        if encoder.network.cut is None:
+            raise InputError(
+                f"{setting} needs one of timm's plain vision transformers, such as backbone=dinov2_small, "
+                f"and {self.name} is not one."
+            )
 
     def _load_file(self, encoder: Encoder, path: Path) -> None:
         from timm.models import load_state_dict
@@ -84,6 +99,8 @@ class Backbone:
                     f"backbone.train_blocks={self.train_blocks}, but {self.name} has {len(blocks)} blocks."
                 )
             fixed = parts[: parts.index(blocks[-self.train_blocks])]
+            if encoder.network.cut is not None:
+                encoder.network.cut = len(blocks) - self.train_blocks
         if self.freeze_batch_norm is True or (self.freeze_batch_norm == "auto" and not self.from_scratch):
             fixed = fixed + [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
         encoder.fixed = {name for name, part in encoder.network.named_modules() if part in fixed}

@@ -50,17 +50,31 @@ class Encoder(nn.Module):
         self.pooling = create_pooling(spec.pooling, probe.shape[-1])
         self.width: int = self.pooling(probe).shape[1]
 
-    def forward(self, images: Tensor) -> Tensor:
-        pixels = images if images.is_floating_point() else images / 255
-        features = self.network((pixels - self.mean) / self.std)
-        with torch.autocast(images.device.type, enabled=False):
+    def forward(self, inputs: Tensor) -> Tensor:
+        """In place of images, it also takes the tokens that its `LowerHalf` gave for them."""
+        features = self.network.upper(inputs) if inputs.ndim == 3 else self.network(self.normalised(inputs))
+        with torch.autocast(inputs.device.type, enabled=False):
             return self.pooling(features.float())
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for name, part in self.network.named_modules():
             part.training &= name not in self.fixed
         return self
+
+
+class LowerHalf(nn.Module):
+    """Images to the tokens that enter a transformer's first trained block: N × T × C, in float16."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder, self.training = encoder, encoder.training
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.encoder.network.lower(self.encoder.normalised(images)).half()
 
 
 class Head(nn.Module):

@@ -62,7 +62,6 @@ class WhiteningHead(LinearHead):
     """Whitens by the within-class covariance plus `shrinkage` times its mean eigenvalue."""
 
     shrinkage: float | Sequence[float] = 1.0
-    can_widen: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,13 +73,11 @@ class WhiteningHead(LinearHead):
         sums = centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, labels, centred)
         within = centred - (sums / sizes[:, None])[labels]
         variances, axes = torch.linalg.eigh(within.T @ within)
-        if variances.mean() <= 0:
-            raise InputError("head=whitening needs classes with two or more different images.")
-        covariance = centred.T @ centred
+        usual = variances.mean().clamp_min(1e-12)  # where no class varies, nothing is whitened
         for shrinkage in _each(self.shrinkage):
-            whiten = (axes / (variances.clamp_min(0) + shrinkage * variances.mean()).sqrt()).T
-            widest_first = torch.linalg.eigh(whiten @ covariance @ whiten.T).eigenvectors.flip(1).T
-            yield f"head.shrinkage={shrinkage}", widest_first[:dim] @ whiten
+            whiten = (axes / (variances.clamp_min(0) + shrinkage * usual).sqrt()).T
+            turn = rotation if dim >= len(whiten) else _widest(centred @ whiten.T, dim)
+            yield f"head.shrinkage={shrinkage}", turn @ whiten
 
 
 @dataclass(frozen=True)
@@ -104,6 +101,11 @@ class LMNNHead(LinearHead):
             solver = LMNN(self.n_neighbors, self.mu, len(rotation), max_iter, random_state=0)
             components = solver.fit(centred.numpy(), labels.numpy()).components_
             yield f"head.max_iter={max_iter}", torch.tensor(components, dtype=torch.float64)
+
+
+def _widest(points: Tensor, count: int) -> Tensor:
+    """The directions in which centred points spread most, one in each row."""
+    return torch.linalg.eigh((points.T @ points).float()).eigenvectors.flip(1).T[:count].double()
 
 
 def _each(setting: object) -> list:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from metriclab.data.transforms import Augmentation, Preprocessing
 from metriclab.models.shortcuts import shortcuts_for
 
-_BATCH_PIXELS = 6 * 224**2  # on a CPU, batches this small keep the activations in cache
+# On a CPU, batches this small keep the activations in cache.
+_BATCH_PIXELS, _BATCH_TOKENS = 6 * 224**2, 1536
 
 
 class Inputs(Protocol):
@@ -28,6 +29,20 @@ class Vectors:
 
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:
         return self.vectors[torch.from_numpy(rows)]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the fixed half of a transformer gave for each image: T × C each, most likely on disk."""
+
+    tokens: Sequence[np.ndarray]
+
+    def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:
+        return torch.from_numpy(np.stack([self.tokens[row] for row in rows]))
+
+    @property
+    def fit_in_cache(self) -> int:
+        return _BATCH_TOKENS // len(self.tokens[0])
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,10 @@ class Images:
                 for row, seed in zip(rows, seeds, strict=True)
             ]
         return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
+
+    @property
+    def fit_in_cache(self) -> int:
+        return _BATCH_PIXELS // self.preprocessing.size**2
 
 
 @torch.no_grad()
@@ -73,8 +92,8 @@ def embed(
 ) -> Tensor:
     """The network's output for one or more rows, on `device`."""
     batches = _in_turn(network, inputs, rows, device, dtype)
-    if isinstance(inputs, Images) and device.type == "cpu" and dtype == torch.float32:
-        size = min(max(_BATCH_PIXELS // inputs.preprocessing.size**2, 2), 64)
+    if isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32:
+        size = min(max(inputs.fit_in_cache, 2), 64)
         if len(rows) >= 2 * size * torch.get_num_threads():
             batches = _side_by_side(network, inputs, rows, size)
     done = 0
@@ -98,7 +117,7 @@ def _in_turn(
 
 
 def _side_by_side(
-    network: nn.Module, inputs: Images, rows: np.ndarray, size: int
+    network: nn.Module, inputs: Inputs, rows: np.ndarray, size: int
 ) -> Generator[Tensor, None, None]:
     """Each thread takes whole batches from file to output, so no core waits for another or for Pillow."""
     threads, was_training = torch.get_num_threads(), network.training

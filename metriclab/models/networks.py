@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.errors import InputError, unknown
+from metriclab.models import transformer
 
 Library = Literal["timm", "torchvision", "metriclab"]
 
@@ -28,6 +29,8 @@ class Expected:
 
 class Network(nn.Module):
     body: nn.Module
+    cut: int | None = None  # of a plain vision transformer alone: the block at which its upper half starts
+    drop_tokens = 0.0  # the share of the patches that the upper half goes without, while it trains
 
     def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
         super().__init__()
@@ -41,6 +44,14 @@ class Network(nn.Module):
     def adapt(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Weights from a file, fitted to this network's image size."""
         return weights
+
+    def lower(self, images: Tensor) -> Tensor:
+        assert self.cut is not None
+        return transformer.lower_half(self.body, images, self.cut)
+
+    def upper(self, tokens: Tensor) -> Tensor:
+        assert self.cut is not None
+        return transformer.upper_half(self.body, tokens.float(), self.cut, self.local, self.drop_tokens)
 
 
 def _positions(features: Tensor) -> Tensor:
@@ -83,6 +94,7 @@ class TimmNetwork(Network):
         super().__init__(name, size, local, pretrained)
         options: dict = {"img_size": size} if self._config(name).fixed_input_size else {}
         self.body = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        self.cut = 0 if transformer.is_plain(self.body) else None
 
     @staticmethod
     def _config(name: str):  # type: ignore[no-untyped-def]
@@ -109,6 +121,8 @@ class TimmNetwork(Network):
         return convert(weights, self.body) if convert else weights
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.cut is not None:
+            return self.upper(self.lower(images))
         if not self.local:
             return self.body(images)
         features = self.body.forward_features(images)  # type: ignore[operator]

@@ -68,7 +68,7 @@ def test_a_folder_of_other_things_is_never_written_to(photos, vectors, capsys):
     assert sorted(photos.rglob("*")) == before
 
 
-@pytest.mark.parametrize("mistake", ["per_class=1", "init_from=nowhere", "head=whitening head.dim=512"])
+@pytest.mark.parametrize("mistake", ["per_class=1", "init_from=nowhere", "head=lmnn head.dim=512"])
 def test_check_refuses_what_train_would(mistake, photos, capsys):
     assert main(["check", "data=folder", f"data.root={photos}", "backbone=tiny", *mistake.split()]) == 2
     assert "Training can start" not in capsys.readouterr().out

@@ -194,7 +194,7 @@ def test_a_foreign_loss_plugs_in(target, train, vectors, tmp_path):
         ("backbone=tiny", "takes no backbone"),
         ("head=gem", "no pooling"),
         ("loss.margin=-1", "margin"),
-        ("head=whitening head.dim=64", "only 24 dimensions"),
+        ("head=lmnn head.dim=64", "only 24 dimensions"),
     ],
 )
 def test_settings_without_a_meaning_leave_no_folder(extra, message, train, vectors, tmp_path):

@@ -1,5 +1,7 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +10,12 @@ from PIL import Image
 
 from metriclab.data.check import check_samples
 from metriclab.data.readers.folder import read_folder
+from metriclab.errors import InputError
+from metriclab.experiments import features
 from metriclab.experiments.features import FeatureCache
 from metriclab.models.backbone import Backbone
+from metriclab.models.embedder import LowerHalf
+from metriclab.models.inputs import Images
 from metriclab.training.ranks import Rank
 
 CPU = Rank(torch.device("cpu"))
@@ -69,7 +75,7 @@ def test_another_precision_gets_its_own_features(photos):
 
 def test_a_damaged_file_is_computed_anew(photos, tmp_path):
     embedded(encoder(), photos())
-    (stored,) = (tmp_path / "cache" / "features").glob("*/*.npz")
+    (stored,) = (tmp_path / "cache" / "features").glob("*/*.pt")
     stored.write_bytes(stored.read_bytes()[:500])
     assert embedded(encoder(), photos()) == 6
 
@@ -89,3 +95,40 @@ def test_cached_features_train_as_the_frozen_backbone_would(train, few_glyphs, c
     assert "no augmentation" in capsys.readouterr().err
     live = train(*frozen, "data.cache_features=false")
     assert cached.curves()[-1] == pytest.approx(live.curves()[-1], rel=1e-2)
+
+
+TRANSFORMER = (
+    "backbone=timm",
+    "backbone.name=test_vit",
+    "backbone.pretrained=false",
+    "backbone.train_blocks=2",
+)
+
+
+def test_cached_tokens_train_as_their_images_would_and_are_computed_once(train, few_glyphs, monkeypatch):
+    settings = (*few_glyphs, *TRANSFORMER, "data.augmentation=null", "optimizer=sgd", "data.val_fraction=0")
+    live, cached = train(*settings, "data.cache_tokens=false"), train(*settings, "data.cache_tokens=true")
+    assert cached.curves()[-1] == pytest.approx(live.curves()[-1], rel=1e-2)
+
+    counts, forward = [], LowerHalf.forward
+    monkeypatch.setattr(LowerHalf, "forward", lambda *args: counts.append(len(args[1])) or forward(*args))
+    assert train(*settings, "data.cache_tokens=true").curves() == cached.curves()
+    assert max(counts, default=0) <= 1  # a look at their size
+
+
+def test_tokens_come_in_parts_and_differ_by_cut(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "_FILE_BYTES", 1500)
+    for blocks in (1, 2):
+        torch.manual_seed(0)
+        network = Backbone("timm", "test_vit", False, train_blocks=blocks).encoder("native", 32, "squash")
+        images = Images(photos().image, network.spec.preprocessing).load(np.arange(6))
+        found = FeatureCache(network, CPU, tokens=True).tokens(photos(), "").load(np.arange(6))
+        torch.testing.assert_close(found, LowerHalf(network)(images), atol=1e-3, rtol=1e-3)
+    assert len(list((tmp_path / "cache" / "tokens").glob("*/*.pt"))) == 6
+
+
+def test_tokens_that_the_disk_cannot_hold_are_refused(train, few_glyphs, monkeypatch, tmp_path):
+    monkeypatch.setenv("METRICLAB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(InputError, match=r"GB free.*data.cache_tokens=false"):
+        train(*few_glyphs, *TRANSFORMER, "data.cache_tokens=true")

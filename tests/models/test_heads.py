@@ -18,19 +18,21 @@ def started(kind, features, labels):
     return head
 
 
-def test_a_linear_head_starts_with_the_cosines_of_the_centred_features():
+@pytest.mark.parametrize("kind", [LinearHead(), WhiteningHead()])
+def test_with_lone_images_a_head_starts_with_the_cosines_of_the_centred_features(kind):
     features = torch.rand(50, 12)
-    embeddings = started(LinearHead(), features, torch.arange(50))(features)
+    embeddings = started(kind, features, torch.arange(50))(features)
     centred = normalize(normalize(features) - normalize(features).mean(0))
     torch.testing.assert_close(embeddings @ embeddings.T, centred @ centred.T)
 
 
-def test_whitening_inverts_the_shrunk_within_class_covariance():
+@pytest.mark.parametrize("dim", [6, 9])
+def test_whitening_inverts_the_shrunk_within_class_covariance(dim):
     labels = torch.arange(200) % 10
     features = normalize(torch.randn(200, 6) @ torch.randn(6, 6) + torch.randn(10, 6)[labels])
     within = sum(features[labels == label].T.cov(correction=0) for label in range(10)) / 10
     expected = torch.linalg.inv(within + 0.1 * within.trace() / 6 * torch.eye(6))
-    weight = started(WhiteningHead(shrinkage=0.1), features, labels).projection.weight
+    weight = started(WhiteningHead(dim=dim, shrinkage=0.1), features, labels).projection.weight
     metric = weight.T @ weight
     torch.testing.assert_close(metric / metric.trace(), expected / expected.trace())
 

@@ -28,6 +28,7 @@ from ..inputs import DINO, RESNET, photos
 PINNED = """data=folder data.val_fraction=0 data.test_fraction=0 score_test=false data.resize=squash
 data.augmentation.min_area=1 data.augmentation.max_aspect=1 data.augmentation.flip=false
 backbone=timm backbone.frozen=false backbone.train_blocks=null backbone.freeze_batch_norm=true
+backbone.drop_tokens=0 data.cache_tokens=false
 head=linear head.pooling=native head.dim=auto head.frozen=false head.fit_images=0
 loss=weighted_triplet loss.margin=0.1 miner=semi_hard miner.margin=0.1 per_class=4 memory=0 seed=0
 optimizer=adamw optimizer.lr=2e-5 trainer.precision=auto trainer.val_every=1000

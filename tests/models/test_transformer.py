@@ -1,0 +1,72 @@
+import pytest
+import timm
+import torch
+
+from metriclab.errors import InputError
+from metriclab.models import transformer
+from metriclab.models.backbone import Backbone
+from metriclab.models.embedder import LowerHalf
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def vit(**options):
+    body = timm.create_model("test_vit", num_classes=0, img_size=48, depth=2, **options).double()
+    for parameter in body.parameters():  # as made, biases are zero and attention is nearly even
+        torch.nn.init.normal_(parameter, std=0.3)
+    return body
+
+
+def encoder(name="test_vit", **settings):
+    return Backbone("timm", name, pretrained=False, **settings).encoder("native", 64, "squash")
+
+
+@pytest.mark.parametrize("cut", [0, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"qkv_bias": False, "init_values": None},
+        {"reg_tokens": 2, "no_embed_class": True},
+        {"pre_norm": True, "fc_norm": True},
+        {"global_pool": "avg"},
+        {"global_pool": "map", "class_token": False},
+    ],
+)
+def test_the_halves_give_timms_own_values_and_gradients(options, cut):
+    body, images = vit(**options), torch.randn(3, 3, 48, 48).double()
+    assert transformer.is_plain(body)
+    tokens, weights = transformer.lower_half(body, images, cut), list(body.parameters())
+    found, expected = transformer.upper_half(body, tokens, cut, False, 0), body(images)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), weights) for x in (found, expected)))
+    patches = body.forward_features(images)[:, body.num_prefix_tokens :]
+    torch.testing.assert_close(transformer.upper_half(body, tokens, cut, True, 0), patches)
+
+
+def test_other_kinds_of_attention_are_left_to_timm():
+    assert not transformer.is_plain(vit(qk_norm=True))
+    with pytest.raises(InputError, match=r"drop_tokens needs .* resnet10t is not one"):
+        encoder("resnet10t", drop_tokens=0.5)
+
+
+def test_patches_are_dropped_in_training_only_and_differ_by_image():
+    network, seen = encoder(train_blocks=2, drop_tokens=0.75), []
+    network.network.body.blocks[-2].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    twins = torch.rand(1, 3, 64, 64).expand(2, -1, -1, -1)
+    network.eval()(twins)
+    network.train()(twins)
+    whole, part = seen
+    assert (whole.shape[1], part.shape[1]) == (1 + 16, 1 + 4)
+    kept = torch.cdist(part, whole).argmin(2)
+    assert kept[:, 0].tolist() == [0, 0] and (kept.diff() > 0).all() and not torch.equal(*kept)
+
+
+def test_tokens_stand_in_for_their_images_and_depend_on_no_weight_that_trains():
+    network, images = encoder(train_blocks=2), torch.rand(2, 3, 64, 64)
+    tokens = LowerHalf(network)(images)
+    assert not tokens.requires_grad
+    torch.testing.assert_close(network(tokens), network(images), atol=5e-3, rtol=0)
