@@ -34,8 +34,17 @@ class BrokenImage(InputError):
         return str(self).rpartition(": ")[2]
 
 
-def open_image(path: str | Path) -> Image.Image:
-    """Decode a file to upright RGB. One of over `MAX_PIXELS` is refused from its header alone."""
+def open_image(path: str | Path, box: Box | None = None) -> Image.Image:
+    """Decode a file to upright RGB, cropped to `box`. One of over `MAX_PIXELS` is refused from its header."""
+    image = _decode(path)
+    if box is None:
+        return image
+    if (pixels := pixel_box(box, *image.size)) is None:
+        raise BrokenImage(f"{path}: its box lies outside its {image.width}×{image.height} pixels")
+    return image.crop(pixels)
+
+
+def _decode(path: str | Path) -> Image.Image:
     try:
         with Path(path).open("rb") as file:
             image = Image.open(file, formats=FORMATS)

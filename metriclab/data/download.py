@@ -8,6 +8,7 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
+from metriclab.console import progress_bar
 from metriclab.errors import InputError
 
 TIMEOUT = 60  # seconds of silence
@@ -36,21 +37,17 @@ def download_archive(url: str, md5: str, root: Path, name: str) -> None:
 
 def _fetch(url: str, target: Path) -> str:
     """Write `url` to `target`, and return its MD5."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     digest = hashlib.md5(usedforsecurity=False)
     with (
         urllib.request.urlopen(url, timeout=TIMEOUT) as response,
         target.open("wb") as file,
-        Progress(console=Console(stderr=True), transient=True) as progress,
+        progress_bar("Downloading, in MB") as progress,
     ):
-        total = int(response.headers.get("Content-Length", 0)) or None
-        task = progress.add_task(f"Downloading {url.rpartition('/')[2]}", total=total)
+        total = int(response.headers.get("Content-Length", 0))
         while chunk := response.read(2**20):
             file.write(chunk)
             digest.update(chunk)
-            progress.advance(task, len(chunk))
+            progress(file.tell() >> 20, max(total, file.tell()) >> 20)
     return digest.hexdigest()
 
 

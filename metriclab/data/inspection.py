@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-import stat
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import PIL
 
 from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
 from metriclab.data.samples import Samples
+from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.data.transforms import LARGE_PIXELS, reduce_large, reduction
 from metriclab.storage import cache_dir, replacing
 
@@ -47,9 +48,8 @@ def inspect_files(
             problems[row] = f"its box lies outside its {file.width}×{file.height} pixels"
         else:
             digests[row], copies[row] = file.digest, inspector.copy_path(file, box)
-    return replace(
-        samples, digests=np.array(digests), copies=np.array(copies) if any(copies) else None
-    ), problems
+    checked = replace(samples, digests=np.array(digests), copies=np.array(copies) if any(copies) else None)
+    return checked, problems
 
 
 class _Inspector:
@@ -111,8 +111,10 @@ class _Inspector:
             return {}
 
     def _read_all(self, paths: list[str]) -> Iterator[tuple[str, _File | str]]:
+        from joblib import cpu_count
+
         # Threads will do, since Pillow and hashlib let go of the interpreter while they work.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = cpu_count()
         length = min(max(len(paths) // (8 * cores), 1), 16)
         chunks = (paths[start : start + length] for start in range(0, len(paths), length))
         with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(cores) as pool:
@@ -124,40 +126,21 @@ class _Inspector:
 
     def _read(self, path: str) -> _File | str:
         source = self.root / path
-        started, stamp = time.time_ns(), stamp_of(str(source))
+        started, stamp = time.time_ns(), stamp_of(source)
         if not stamp:
             return "not a file" if os.path.exists(source) else "missing"  # noqa: PTH110 (Path.exists can raise)
         try:
             image = open_image(source)
         except BrokenImage as error:
             return error.reason
-        with source.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-        if stamp_of(str(source)) != stamp:
+        digest = digest_of(source)
+        if stamp_of(source) != stamp:
             return "changed while it was being read"
         file = _File(stamp if is_settled(stamp, started) else "", digest, *image.size)
         for box in self.boxes[path]:
             if (copy := self.copy_path(file, box)) and self.reduce_to:
                 cropped = image.crop(pixel_box(box, *image.size)) if box else image
                 # Stored raw, which loses nothing and is read faster than a small JPEG.
-                with replacing(self.copy_folder / copy) as scratch:
+                with replacing(Path(copy)) as scratch:
                     reduce_large(cropped, self.reduce_to).save(scratch, "PPM")
         return file
-
-
-def stamp_of(path: str) -> str:
-    """What changes whenever a file does, or "" if `path` is not a file."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
-    except (OSError, ValueError):
-        return ""
-    return (
-        f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}" if stat.S_ISREG(status.st_mode) else ""
-    )
-
-
-def is_settled(stamp: str, now: int) -> bool:
-    """Whether a write after `now` must give a new stamp. Within one tick of the disk's clock it may not."""
-    changed = int(stamp.rpartition(" ")[2])
-    coarse_clock = changed % 10**7 == 0
-    return now - changed > (2 * 10**9 if coarse_clock else 2 * 10**7)

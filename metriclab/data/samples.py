@@ -1,7 +1,5 @@
 """The table of samples that every reader gives."""
 
-import re
-from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
+from metriclab.data.decoding import Box, open_image
 from metriclab.data.tables import keyword
 
 _SPLIT_SPELLINGS = {
@@ -38,7 +36,8 @@ class Samples:
     labels: np.ndarray  # as typed
     root: Path
     boxes: np.ndarray | None = None  # N×4: x0, y0, x1, y1 in the upright photo; NaN for the whole of it
-    groups: np.ndarray | None = None  # rows of one group never match each other
+    groups: np.ndarray | None = None  # rows of one group never match each other; "" is a group of one
+    places: np.ndarray | None = None  # such as "line 7", if any group is blank: what a split calls it
     splits: np.ndarray | None = None  # the source's own assignment, from `SPLITS`
     vectors: np.ndarray | None = None  # N×D, in place of images
     digests: np.ndarray | None = None  # of each file's bytes, whatever the box; set by the check
@@ -59,11 +58,7 @@ class Samples:
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
     def typed_groups(self) -> np.ndarray | None:
-        """`groups`, with "" for a blank. Readers name one after its place, which another file has too."""
-        if self.groups is None:
-            return None
-        sizes, made_up = Counter(names := self.groups.tolist()), re.compile(r"(line|row) \d+").fullmatch
-        return np.array(["" if sizes[name] == 1 and made_up(name) else name for name in names])
+        return self.groups
 
     def box(self, row: int) -> Box | None:
         if self.boxes is None or np.isnan(self.boxes[row, 0]):
@@ -74,13 +69,7 @@ class Samples:
         """A row's picture: decoded, upright RGB, cropped to its box."""
         if self.copies is not None and self.copies[row]:
             return open_image(self.copies[row])
-        path = self.root / self.paths[row]
-        image = open_image(path)
-        if (box := self.box(row)) is None:
-            return image
-        if (pixels := pixel_box(box, *image.size)) is None:
-            raise BrokenImage(f"{path}: its box lies outside its {image.width}×{image.height} pixels")
-        return image.crop(pixels)
+        return open_image(self.root / self.paths[row], self.box(row))
 
     def _columns(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

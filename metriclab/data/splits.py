@@ -27,8 +27,8 @@ class Splits:
             digest.update(b"\1")
             if part is None:
                 continue
-            contents = (part.vectors, part.digests, part.paths)
-            for column in (part.labels, next(c for c in contents if c is not None), part.boxes, part.groups):
+            contents = next(c for c in (part.vectors, part.digests, part.paths) if c is not None)
+            for column in (part.labels, contents, part.boxes, _group_names(part)):
                 if column is not None and column.dtype.kind == "f":
                     digest.update(np.ascontiguousarray(column).data)
                 elif column is not None:
@@ -119,6 +119,13 @@ def split_samples(
     return Splits(samples.take(train), val_part, test_part, gallery_part, bool(seen.any()), tuple(notes))
 
 
+def _group_names(samples: Samples) -> np.ndarray | None:
+    """`groups`, with a name of its own for each blank. Splits and their fingerprints depend on the names."""
+    if samples.groups is None or samples.places is None:
+        return samples.groups
+    return np.where(samples.groups == "", samples.places, samples.groups)
+
+
 def _require_parts(given: np.ndarray, train: np.ndarray, test: np.ndarray, gallery: np.ndarray) -> None:
     if not train.any():
         raise InputError("The data's own split has no train part. Add one, or remove the split.")
@@ -135,7 +142,8 @@ class _Splitter:
         self.samples, self.seed = samples, seed
         self.unit = "images" if samples.groups is None else "groups"
         names, self.classes = encode(samples.labels)
-        self.groups = np.arange(len(samples)) if samples.groups is None else encode(samples.groups)[1]
+        groups = _group_names(samples)
+        self.groups = np.arange(len(samples)) if groups is None else encode(groups)[1]
         self.class_order = np.random.default_rng(seed).permutation(len(names))
 
     def scorable_classes(self, part: np.ndarray) -> np.ndarray:

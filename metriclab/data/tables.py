@@ -1,12 +1,10 @@
-"""The one reader of CSV files, as people and spreadsheets save them, and the one opener of .npz files."""
+"""The one reader of CSV files, as people and spreadsheets save them."""
 
 import csv
 import io
 import re
 import unicodedata
-import zipfile
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -149,22 +147,21 @@ def read_table(path: str | Path, columns: Sequence[str] = ()) -> Table:
     lines = []
     line = start + 1
     try:
-        for raw in reader:
-            row = [cell.strip() for cell in raw]
-            if len(row) != width:
-                if any(row[width:]):
-                    raise InputError(
-                        f"{path}, line {line}: {len(row)} cells under a header of {width}. "
-                        f"Put quotes around any value that holds {separator!r}."
-                    )
-                row = (row + [""] * width)[:width]
-            if any(row):
+        for row in reader:
+            if "".join(row).strip():
+                if len(row) != width:
+                    if "".join(row[width:]).strip():
+                        raise InputError(
+                            f"{path}, line {line}: {len(row)} cells under a header of {width}. "
+                            f"Put quotes around any value that holds {separator!r}."
+                        )
+                    row = (row + [""] * width)[:width]
                 cells += row
                 lines.append(line)
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Check the quotes on that line.") from None
-    grid = np.array(cells, dtype=object).reshape(-1, width)
+    grid = np.fromiter(map(str.strip, cells), object, len(cells)).reshape(-1, width)
     grid = grid[:, [i for i in range(width) if any(grid[:, i])]]
     table = Table(path, tuple(grid[0]), grid[1:], np.array(lines[1:]), separator)
     for name in columns:
@@ -188,13 +185,8 @@ def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, li
             # Below a full row, a row of numbers is data, even if one of its cells has a wanted name.
             if not (in_data and any(np.isfinite(_number(cell.strip())) for cell in row)):
                 full = filled[start] >= usual
-                rank = (
-                    len(wanted.intersection(map(keyword, row))),
-                    full and usual > 1,
-                    full,
-                    -start,
-                    len(row),
-                )
+                named = len(wanted.intersection(map(keyword, row)))
+                rank = named, full and usual > 1, full, -start, len(row)
                 candidates.append((rank, (start, separator, row)))
                 in_data |= full
     return max(candidates, key=itemgetter(0))[1] if candidates else (0, ",", [])
@@ -224,35 +216,3 @@ def _number(cell: str) -> float:
         return float(cell.replace(",", "")) if _POINT_DECIMAL.fullmatch(cell) else np.nan
     except ValueError:
         return np.nan
-
-
-def read_npz(
-    path: str | Path, required: Iterable[str], optional: Iterable[str] = ()
-) -> dict[str, np.ndarray]:
-    """The named arrays of an .npz file. Pickles, which can run code, are never loaded."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    arrays = {}
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            for key in [*required, *(key for key in optional if key in archive.files)]:
-                if key not in archive.files:
-                    held = ", ".join(archive.files) or "nothing"
-                    raise InputError(
-                        f"{path} has no array '{key}' (it holds {held}). Save one under that key."
-                    )
-                try:
-                    arrays[key] = np.asarray(archive[key])
-                except ValueError as error:
-                    if "pickle" not in str(error):
-                        raise zipfile.BadZipFile from None
-                    raise InputError(
-                        f"'{key}' in {path} holds pickled objects, which can run code and are never loaded. "
-                        "Save it as numbers or text, as in np.array(values, dtype=str)."
-                    ) from None
-    except (zipfile.BadZipFile, zlib.error, EOFError):
-        raise InputError(f"{path} is not an .npz file, or is damaged. Write it with np.savez.") from None
-    except (OSError, MemoryError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
-    return arrays

@@ -12,6 +12,7 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
+from metriclab.data.npz import write_npz
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.storage import replacing, require_format
@@ -117,9 +118,4 @@ class RunFolder:
 
 
 def write_embeddings(path: Path, embeddings: np.ndarray, samples: Samples) -> None:
-    texts = {"labels": samples.labels, "paths": samples.paths, "groups": samples.groups}
-    arrays: dict[str, Any] = {
-        name: np.array(text.tolist(), str) for name, text in texts.items() if text is not None
-    }
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, embeddings=embeddings, **arrays)
+    write_npz(path, embeddings, labels=samples.labels, paths=samples.paths, groups=samples.groups)

@@ -124,6 +124,14 @@ def test_a_large_photo_gives_the_same_pixels_from_its_copy(tmp_path, photo, box)
     assert files_read(direct, reduce_to=100) == 1
 
 
+def test_the_cache_may_be_a_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("METRICLAB_CACHE", "cache")
+    (tmp_path / "photos/a").mkdir(parents=True)
+    Image.new("RGB", (1200, 1200)).save(tmp_path / "photos/a/large.jpg")
+    assert check_samples(read_folder("photos"), reduce_to=100).samples.image(0).size == (150, 150)
+
+
 def test_small_photos_get_no_copy(samples):
     assert check_samples(samples, reduce_to=4).samples.copies is None
 

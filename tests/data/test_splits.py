@@ -4,6 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from metriclab.data.readers.csv import read_csv
+from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.splits import split_samples
 from metriclab.errors import InputError
@@ -66,6 +68,15 @@ def test_a_class_of_one_group_is_not_held_out():
     groups = np.concatenate([np.arange(80) // 2, 100 + np.arange(20)])
     splits = split_samples(samples_of([2] * 50, groups=groups))
     assert all(int(label) >= 40 for label in [*splits.val.labels, *splits.test.labels])
+
+
+def test_blank_groups_give_the_fingerprints_that_stored_runs_hold(write, tmp_path):
+    rows = [(str(row), str(row % 3), "" if row % 4 else f"g{row // 24}-{row % 3}") for row in range(90)]
+    csv = write("t.csv", "path,label,group\n\n" + "\n".join(map(",".join, rows)))
+    _, labels, groups = zip(*rows, strict=True)
+    np.savez(tmp_path / "v.npz", embeddings=np.eye(90), labels=labels, groups=groups)
+    assert split_samples(read_csv(csv)).fingerprint() == "edd75ce56e67c1f3"
+    assert split_samples(read_vectors(tmp_path / "v.npz")).fingerprint() == "4d6abaff34590d80"
 
 
 def test_an_own_split_is_honoured_and_validation_comes_from_training():

@@ -54,9 +54,8 @@ def _devkit(root: Path) -> tuple[list[str], list[_Photo]]:
 
 def _single_folder(root: Path) -> tuple[list[str], list[_Photo]]:
     index = _find(root, "cars_annos.mat")
-    return _load(index, "class_names").tolist(), _annotations(
-        index, "relative_im_path", _inner(root, "car_ims")
-    )
+    names = _load(index, "class_names").tolist()
+    return names, _annotations(index, "relative_im_path", _inner(root, "car_ims"))
 
 
 def _class_folders(root: Path) -> tuple[list[str], list[_Photo]]:

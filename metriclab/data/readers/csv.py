@@ -33,7 +33,7 @@ def read_csv(
     labels = (
         table.text(label_column, not require_labels) if label_column in table else np.full(len(table), "")
     )
-    splits = groups = boxes = None
+    splits = groups = places = boxes = None
     if split_column and _is_used(table, [split_column], ["split"]):
         splits = split_names(table.text(split_column, allow_blank=not require_labels))
         if (wrong := splits == "").any():
@@ -42,11 +42,12 @@ def read_csv(
             splits = None  # photos can be embedded without one
     if group_column and _is_used(table, [group_column], ["group"]):
         groups = table.text(group_column)
-        if (alone := groups == "").any():
-            groups = np.where(alone, np.strings.add("line ", table.lines.astype(str)), groups)
+        if "" in groups:
+            places = np.strings.add("line ", table.lines.astype(str))
     if box_columns and _is_used(table, box_columns, BOX_COLUMNS):
         boxes = _boxes(table, box_columns)
-    return Samples(paths, labels, table.path.parent.resolve(), boxes=boxes, groups=groups, splits=splits)
+    folder = table.path.parent.resolve()
+    return Samples(paths, labels, folder, boxes=boxes, groups=groups, places=places, splits=splits)
 
 
 def _is_used(table: Table, names: Sequence[str], default: Sequence[str]) -> bool:

@@ -31,12 +31,9 @@ def read_cub(root: str | Path, download: bool = False, crop: bool = False) -> Sa
     class_ids, names = read_index(root / "classes.txt", int, str)
     boxes = None
     if crop:
-        boxed_ids, x, y, width, height = read_index(
-            root / "bounding_boxes.txt", int, float, float, float, float
-        )
-        boxes = np.stack([x, y, x + width, y + height], axis=1)[
-            look_up(ids, boxed_ids, root / "bounding_boxes.txt")
-        ]
+        index = root / "bounding_boxes.txt"
+        boxed_ids, x, y, width, height = read_index(index, int, float, float, float, float)
+        boxes = np.stack([x, y, x + width, y + height], axis=1)[look_up(ids, boxed_ids, index)]
     return Samples(
         np.strings.add("images/", forward_slashes(paths)),
         names[look_up(classes, class_ids, root / "classes.txt")],

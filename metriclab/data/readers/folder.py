@@ -62,16 +62,21 @@ def _walk(
     folder: Path, parts: tuple[str, ...], above: frozenset[Path]
 ) -> Iterator[tuple[tuple[str, ...], list[str]]]:
     """Each folder that holds images, with their names. Links are followed, unless to a folder `above`."""
-    real = folder.resolve()
-    if real in above:
+    if folder in above:
         return
+    images, inner = [], {}
     with os.scandir(folder) as scan:
-        entries = sorted((entry.name, entry.is_dir()) for entry in scan if not is_clutter(entry.name))
-    if images := [name for name, is_folder in entries if not is_folder and name.lower().endswith(SUFFIXES)]:
-        yield parts, images
-    for name, is_folder in entries:
-        if is_folder:
-            yield from _walk(folder / name, (*parts, name), above | {real})
+        for entry in scan:
+            if is_clutter(name := entry.name):
+                continue
+            if entry.is_dir():
+                inner[name] = (folder / name).resolve() if entry.is_symlink() else folder / name
+            elif name.lower().endswith(SUFFIXES):
+                images.append(name)
+    if images:
+        yield parts, sorted(images)
+    for name in sorted(inner):
+        yield from _walk(inner[name], (*parts, name), above | {folder})
 
 
 def _split_level(root: Path, folders: list[tuple[str, ...]]) -> int | None:

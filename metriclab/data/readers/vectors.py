@@ -1,11 +1,12 @@
 """Embeddings that were computed elsewhere, in an .npz file."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from metriclab.data.npz import read_npz
 from metriclab.data.samples import SPLITS, Samples, split_names
-from metriclab.data.tables import read_npz
 from metriclab.errors import InputError, unknown
 
 
@@ -34,30 +35,25 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
         )
 
     text = {key: _text(values, f"'{key}' in {path}", len(vectors)) for key, values in arrays.items()}
-    blank = np.flatnonzero(text["labels"] == "")
-    if len(blank) and not (from_embed and len(blank) < len(vectors)):
+    labels, groups, splits = text["labels"], text.get("groups"), text.get("splits")
+    blank = labels == ""
+    if blank.all() or (blank.any() and not from_embed):
         raise InputError(
-            f"'labels' in {path} is blank or NaN in row {blank[0]}. Label that row, or remove it."
+            f"'labels' in {path} is blank or NaN in row {blank.argmax()}. Label that row, or remove it."
         )
+    if splits is not None:
+        splits = split_names(splits)
+        if (wrong := (splits == "") & ~blank).any():
+            row = wrong.argmax()
+            raise InputError(f"{path}, row {row}: {unknown('split', text['splits'][row], SPLITS)}")
     rows = np.arange(len(vectors)).astype(f"U{len(str(len(vectors)))}")
-    groups, splits = text.get("groups"), text.get("splits")
-    if groups is not None:
-        groups = np.where(groups == "", np.strings.add("row ", rows), groups)
-    if splits is not None and not (splits := split_names(splits)).all():
-        row = np.flatnonzero(splits == "")[0]
-        raise InputError(f"{path}, row {row}: {unknown('split', text['splits'][row], SPLITS)}")
-    samples = Samples(
-        text.get("paths", rows),
-        text["labels"],
-        path.absolute().parent,
-        groups=groups,
-        splits=splits,
-        vectors=vectors,
-        notes=(f"Passed over {len(blank):,} row(s) of {path.name} that have no label.",)
-        if len(blank)
-        else (),
-    )
-    return samples.take(samples.labels != "") if len(blank) else samples
+    places = np.strings.add("row ", rows) if groups is not None and "" in groups else None
+    paths, folder = text.get("paths", rows), path.absolute().parent
+    samples = Samples(paths, labels, folder, groups=groups, places=places, splits=splits, vectors=vectors)
+    if not blank.any():
+        return samples
+    note = f"Passed over {blank.sum():,} row(s) of {path.name} that have no label."
+    return replace(samples.take(~blank), notes=(note,))
 
 
 def _text(values: np.ndarray, name: str, rows: int) -> np.ndarray:

@@ -24,7 +24,7 @@ def test_optional_columns(write):
     text = "Path;Label;Split;Group;x0;y0;x1;y1\na;1;Train;g;0,5;1;10;20\nb;1;validation;;;;;\nc;1;TEST;\n"
     samples = read_csv(write("t.csv", text))
     assert samples.splits.tolist() == ["train", "val", "test"]
-    assert len(set(samples.groups)) == 3
+    assert samples.groups.tolist() == ["g", "", ""]
     np.testing.assert_array_equal(samples.boxes[:2], [[0.5, 1, 10, 20], [np.nan] * 4])
 
 

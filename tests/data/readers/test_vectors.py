@@ -39,7 +39,12 @@ def test_optional_arrays(npz):
         npz(paths=["a", "b", "c"], groups=["", "", "g"], splits=["Train", "valid", "test"])
     )
     assert (samples.paths.tolist(), samples.splits.tolist()) == (["a", "b", "c"], ["train", "val", "test"])
-    assert len(set(samples.groups)) == 3
+    assert samples.groups.tolist() == ["", "", "g"]
+
+
+def test_a_photo_that_was_embedded_with_no_label_needs_no_split(npz):
+    samples = read_vectors(npz(labels=["", "a", "b"], splits=["", "train", "test"], model="0123"))
+    assert samples.splits.tolist() == ["train", "test"] and "1 row(s)" in samples.notes[0]
 
 
 @pytest.mark.parametrize(
