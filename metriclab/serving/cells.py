@@ -1,7 +1,8 @@
 """Neighbour search in an inverted file: vectors lie cell by cell, and a query scans the cells nearest to it.
 
-FAISS finds the cells and scans them. The vectors are whole and stay in a plain array, which can be mapped
-from disk, so a large index opens at once and its similarities are exact. An exact index is one cell.
+For many queries, FAISS finds the cells and scans them. The vectors are whole and stay in a plain array, which
+can be mapped from disk, so a large index opens at once and its similarities are exact. An exact index is one
+cell.
 """
 
 from collections.abc import Callable
@@ -84,14 +85,12 @@ class Cells:
             for part in blocks(len(slots), _ASKERS)
             if self.starts[cell] < self.starts[cell + 1]
         ]
-        if len(queries) > 1:
-            in_threads(lambda visit: work(*visit), visits)
-        else:  # starting threads would take as long
-            for visit in visits:
-                work(*visit)
+        in_threads(lambda visit: work(*visit), visits)
 
     def _candidates(self, queries: np.ndarray, width: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
         """Similarities in float32 and rows, best first. A list that the cells cannot fill ends in −1."""
+        if len(queries) == 1:
+            return self._lone_candidates(queries[0], width, probes)
         similarities = np.full((len(queries) * probes, width), -np.inf, np.float32)
         rows = np.full(similarities.shape, -1)
 
@@ -105,13 +104,25 @@ class Cells:
         best = (-similarities).argsort(axis=1)[:, :width]
         return np.take_along_axis(similarities, best, 1), np.take_along_axis(rows, best, 1)
 
+    def _lone_candidates(self, query: np.ndarray, width: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same for one query, whose products take less time than handing its cells out."""
+        cells = np.vecdot(self.centres, query).argpartition(-probes)[-probes:]
+        spans = list(zip(self.starts[cells].tolist(), self.starts[cells + 1].tolist(), strict=True))
+        products = [np.vecdot(self.vectors[start:stop], query) for start, stop in spans]
+        costs = -np.concatenate([*products, np.full(width, -np.inf, np.float32)])  # NaN sorts after these
+        rows = np.concatenate([*(np.arange(*span) for span in spans), np.full(width, -1)])
+        best = costs.argpartition(width - 1)[:width]
+        best = best[costs[best].argsort()]
+        return -costs[None, best], rows[None, best]
+
     def _rank(self, queries: np.ndarray, found: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        rows, places = np.unique(found.clip(min=0).ravel(), return_inverse=True)
-        space = Space.of(queries, self.vectors[rows], "cosine")
-        distances = space.pair_distances(np.arange(len(queries)).repeat(found.shape[1]), places)
-        distances = np.where(found < 0, np.inf, distances.reshape(found.shape))
-        order = np.lexsort((found, distances))[:, :k]
-        return space.scores(np.take_along_axis(distances, order, 1)), np.take_along_axis(found, order, 1)
+        rows, each = np.unique(np.maximum(found, 0)), np.arange(len(queries))
+        space = Space.of(np.concatenate([queries, self.vectors[rows]]), None, "cosine")
+        places = len(queries) + rows.searchsorted(found.ravel())
+        distances = space.pair_distances(each.repeat(found.shape[1]), places).reshape(found.shape)
+        distances[found < 0] = np.inf
+        best = each[:, None], np.lexsort((found, distances))[:, :k]
+        return space.scores(distances[best]), found[best]
 
 
 def _scan(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

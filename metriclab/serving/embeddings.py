@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from metriclab.data.tables import read_npz
+from metriclab.data.npz import read_npz, write_npz
 from metriclab.errors import InputError
 from metriclab.evaluation.inputs import as_matrix
 from metriclab.serving.outputs import output_file
-from metriclab.storage import replacing
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +21,8 @@ class Embeddings:
     paths: np.ndarray
     model: str
     groups: np.ndarray | None = None
-    skipped: tuple[str, ...] = ()  # each broken photo that was left out, and why
     splits: np.ndarray | None = None  # the source's own split, which data=vectors honours
+    skipped: tuple[str, ...] = ()  # each broken photo that was left out, and why
 
     def __post_init__(self) -> None:
         vectors = np.ascontiguousarray(as_matrix(self.vectors, "embeddings"), np.float32)
@@ -40,22 +39,12 @@ class Embeddings:
         arrays = read_npz(path, ("embeddings", "labels", "paths"), ("model", "groups", "splits"))
         if "model" not in arrays:
             raise InputError(f"{path} does not say which model made it. Write it with `metriclab embed`.")
-        return cls(
-            arrays["embeddings"],
-            arrays["labels"],
-            arrays["paths"],
-            str(arrays["model"]),
-            arrays.get("groups"),
-            splits=arrays.get("splits"),
-        )
+        vectors, labels, paths = arrays["embeddings"], arrays["labels"], arrays["paths"]
+        return cls(vectors, labels, paths, str(arrays["model"]), arrays.get("groups"), arrays.get("splits"))
 
     def save(self, path: str | Path) -> None:
-        arrays: dict[str, Any] = {"labels": self.labels, "paths": self.paths, "model": self.model}
-        arrays |= {
-            name: column for name in ("groups", "splits") if (column := getattr(self, name)) is not None
-        }
-        with replacing(output_file(path, ".npz")) as scratch, scratch.open("wb") as file:
-            np.savez(file, embeddings=self.vectors, **arrays)
+        texts = {name: getattr(self, name) for name in ("labels", "paths", "model", "groups", "splits")}
+        write_npz(output_file(path, ".npz"), self.vectors, **texts)
 
 
 def is_npz(source: object) -> bool:

@@ -18,6 +18,11 @@ class Entry(NamedTuple):
     digest: str = ""  # of the file's bytes; "" for a vector that came without its photo
     stamp: str = ""  # while the file's stays the same, so does its digest
 
+    @property
+    def content(self) -> tuple[str, Box | None]:
+        """What its vector depends on."""
+        return self.digest, self.box
+
 
 @dataclass(frozen=True, eq=False)
 class Entries:
@@ -35,10 +40,9 @@ class Entries:
         return len(self.starts) - 1
 
     def __getitem__(self, row: int) -> Entry:
+        line = self.text[self.starts[row] : self.starts[row + 1]]
         try:
-            path, label, box, digest, stamp = json.loads(
-                bytes(self.text[self.starts[row] : self.starts[row + 1]])
-            )
+            path, label, box, digest, stamp = json.loads(line.tobytes().decode())
             return Entry(str(path), str(label), tuple(box) if box else None, str(digest), str(stamp))
         except (ValueError, TypeError):
             raise InputError(f"Entry {row} of the index is damaged. Build it again with --rebuild.") from None

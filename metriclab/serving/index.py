@@ -11,8 +11,8 @@ import numpy as np
 from metriclab.data.decoding import Box
 from metriclab.errors import InputError
 from metriclab.evaluation import nearest
-from metriclab.evaluation.inputs import require_count
 from metriclab.models.precision import Precision
+from metriclab.ranges import require_count
 from metriclab.serving.calibration import FALSE_MATCH_RATE, Threshold
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.index_file import IndexFile
@@ -140,7 +140,7 @@ class Index:
     def _embed(self, queries: Any) -> tuple[list[str], np.ndarray]:
         model = self.model
         if is_npz(queries):
-            queries = Embeddings.read(queries) if model.network.encoder else model.embed_collection(queries)
+            queries = model.embeddings_in(queries)
         if isinstance(queries, Embeddings):
             return queries.paths.tolist(), model.require_own(queries)
         if model.network.encoder is None:
@@ -156,7 +156,7 @@ class Index:
         return np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1)
 
     def _matches(self, rows: np.ndarray, scores: np.ndarray) -> list[Match]:
-        return list(map(self._match, rows, scores))
+        return list(map(self._match, rows.tolist(), scores.tolist()))
 
     def _match(self, row: int, similarity: float) -> Match:
         entry = self._file.entries[row]

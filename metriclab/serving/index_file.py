@@ -96,10 +96,8 @@ class IndexFile:
     @property
     def root(self) -> Path:
         """The photos' folder: where it was or, if it moved along with the index, where it is now."""
-        old, beside = (
-            Path(self._header.root),
-            (self.path.resolve().parent / self._header.root_from_index).resolve(),
-        )
+        old = Path(self._header.root)
+        beside = (self.path.resolve().parent / self._header.root_from_index).resolve()
         return beside if self._header.root and not old.exists() and beside.exists() else old
 
     def model(self, device: str, precision: Precision) -> Model:

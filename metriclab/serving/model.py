@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -19,10 +19,11 @@ from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError, listed
-from metriclab.evaluation.inputs import as_matrix, refuse_rows, require_choice
+from metriclab.evaluation.inputs import as_matrix, refuse_rows
 from metriclab.models.embedder import Embedder
 from metriclab.models.inputs import Images, Inputs, Vectors, embed
 from metriclab.models.precision import Precision, compute_dtype
+from metriclab.ranges import require_choice
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.photos import as_photos
 
@@ -90,31 +91,22 @@ class Model:
     def embed_collection(self, source: str | Path | Samples, skip_broken: bool = False) -> Embeddings:
         """A folder or CSV of images, or for a head an .npz file of vectors, with labels and full paths."""
         samples = source if isinstance(source, Samples) else self.read(source)
-        samples = replace(samples, groups=samples.typed_groups())
+        broken: dict[int, str] = {}
         if samples.vectors is not None:
-            return Embeddings(
-                self._project(samples.vectors),
-                samples.labels,
-                samples.paths,
-                self.fingerprint,
-                samples.groups,
-                splits=samples.splits,
-            )
-        vectors, broken = self.embed_rows(samples.image, np.arange(len(samples)), skip_broken)
-        if len(broken) == len(samples):
-            raise unusable("None of the images can be used:", list(broken.values()))
-        rows = np.delete(np.arange(len(samples)), list(broken))
-        samples = samples.take(rows)
-        paths = np.array([os.path.join(samples.root, path) for path in samples.paths.tolist()])  # noqa: PTH118
-        return Embeddings(
-            vectors[rows],
-            samples.labels,
-            paths,
-            self.fingerprint,
-            samples.groups,
-            tuple(broken.values()),
-            samples.splits,
-        )
+            vectors, paths = self._project(samples.vectors), samples.paths
+        else:
+            vectors, broken = self.embed_rows(samples.image, np.arange(len(samples)), skip_broken)
+            if len(broken) == len(samples):
+                raise unusable("None of the images can be used:", list(broken.values()))
+            rows = np.delete(np.arange(len(samples)), list(broken))
+            vectors, samples = vectors[rows], samples.take(rows)
+            paths = np.array([os.path.join(samples.root, path) for path in samples.paths.tolist()])  # noqa: PTH118
+        labels, skipped = samples.labels, tuple(broken.values())
+        return Embeddings(vectors, labels, paths, self.fingerprint, samples.groups, samples.splits, skipped)
+
+    def embeddings_in(self, npz: str | Path) -> Embeddings:
+        """What an .npz file stands for: the embeddings that it holds or, to a head, vectors to embed."""
+        return Embeddings.read(npz) if self.network.encoder else self.embed_collection(npz)
 
     def read(self, source: str | Path) -> Samples:
         """The table of `source`, if it is of the kind that this model takes."""

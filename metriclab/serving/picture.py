@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from metriclab.data.decoding import BrokenImage, open_image
 from metriclab.errors import InputError
-from metriclab.serving.index import Match, Result
+from metriclab.serving.index import Result
 from metriclab.serving.outputs import output_file
 from metriclab.serving.photos import as_photos
 from metriclab.storage import replacing
@@ -45,14 +45,10 @@ def save_picture(results: Sequence[Result], path: str | Path, queries: Any = Non
         for column, match in enumerate(result.matches[:columns], 1):
             heading = match.label, _FOUND if match.label == result.label else _INK
             note = f"{match.similarity:.3f}  {Path(match.path).name}"
-            _tile(sheet, 3 * _GAP + column * width, top, partial(_open, match), heading, note)
+            photo = partial(open_image, match.path, match.box)
+            _tile(sheet, 3 * _GAP + column * width, top, photo, heading, note)
     with replacing(path) as scratch:
         sheet.save(scratch, Image.registered_extensions()[path.suffix.lower()], quality=90)
-
-
-def _open(match: Match) -> Image.Image:
-    image = open_image(match.path)
-    return image.crop(match.box) if match.box else image
 
 
 def _tile(

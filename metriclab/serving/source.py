@@ -1,6 +1,5 @@
 """Compare a folder or CSV of photos with what an index holds, and embed only what is new."""
 
-import hashlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.inspection import is_settled, stamp_of
 from metriclab.data.samples import Samples
+from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.evaluation.blocks import blocks
 from metriclab.serving.entries import Entry
 from metriclab.serving.model import Model, unusable
@@ -30,19 +29,17 @@ class Contents:
 def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> Contents:
     """What the index should hold now. A vector is known by its photo's bytes and box, whatever its name."""
     listed = _survey(samples, old.entries)
-    known = {(entry.digest, entry.box): row for row, entry in enumerate(old.entries) if entry.digest}
-    new = {
-        (e.digest, e.box): row for row, e in enumerate(listed) if e.digest and (e.digest, e.box) not in known
-    }
+    known = {entry.content: row for row, entry in enumerate(old.entries) if entry.digest}
+    new = {e.content: row for row, e in enumerate(listed) if e.digest and e.content not in known}
     fresh, broken = model.embed_rows(samples.image, np.array(list(new.values())), skip_broken=True)
     reasons = {key: broken[row].rpartition(": ")[2] for key, row in new.items() if row in broken}
     known |= {key: len(old.entries) + place for place, key in enumerate(new) if key not in reasons}
 
-    held = [(entry, known[entry.digest, entry.box]) for entry in listed if (entry.digest, entry.box) in known]
+    held = [(entry, known[entry.content]) for entry in listed if entry.content in known]
     problems = [
-        (entry.path, reasons.get((entry.digest, entry.box)) or _why_unread(samples.root / entry.path))
+        (entry.path, reasons.get(entry.content) or _why_unread(samples.root / entry.path))
         for entry in listed
-        if (entry.digest, entry.box) not in known
+        if entry.content not in known
     ]
     if not held:
         lines = [f"{path}: {reason}" for path, reason in problems]
@@ -52,9 +49,8 @@ def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> C
     kept = {entry.path: None for entry, _ in away}
     entries, rows = zip(*held, *away, strict=True)
     vectors = np.concatenate([old.vectors, fresh])[list(rows)]
-    above = {
-        str(folder) for parent in _parents(samples.root, entries) for folder in (parent, *parent.parents)
-    }
+    homes = [samples.root / name for name in {entry.path.rpartition("/")[0] for entry in entries}]
+    above = {str(folder) for home in homes for folder in (home, *home.parents)}
     mounts = [folder for folder in above if os.path.ismount(folder) or (away and folder in old.mounts)]
     skipped = tuple(f"{path}: {reason}" for path, reason in problems if path not in kept)
     return Contents(
@@ -73,11 +69,9 @@ def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
         if path in before and before[path].stamp == stamp:
             return before[path].digest, stamp
         try:
-            with Path(file).open("rb") as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+            return digest_of(Path(file)), stamp if is_settled(stamp, started) else ""
         except OSError:
             return "", ""
-        return digest, stamp if is_settled(stamp, started) else ""
 
     with ThreadPoolExecutor(4) as pool:
         parts = pool.map(lambda part: [identify(path) for path in paths[part]], blocks(len(paths), 256))
@@ -130,7 +124,3 @@ def _why_unread(path: Path) -> str:
     except OSError as error:
         return error.strerror or "unreadable"
     return "unreadable"
-
-
-def _parents(root: Path, entries: tuple[Entry, ...]) -> list[Path]:
-    return [root / folder for folder in {entry.path.rpartition("/")[0] for entry in entries}]

@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from metriclab.errors import InputError
-from metriclab.evaluation.inputs import require_count
+from metriclab.ranges import require_count
 from metriclab.serving.calibration import calibrate
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.entries import Entries, Entry
@@ -102,13 +102,10 @@ def _contents(
     model: Model, images: str | Path | Embeddings, old: Contents, prune: bool
 ) -> tuple[Contents, Path | None]:
     if not isinstance(images, Embeddings):
-        if model.network.encoder is None:
-            images = model.embed_collection(images)
-        elif is_npz(images):
-            images = Embeddings.read(images)
-        else:
+        if not is_npz(images):
             samples = model.read(images)
             return synchronise(model, samples, old, prune), samples.root
+        images = model.embeddings_in(images)
     entries = list(map(Entry, images.paths.tolist(), images.labels.tolist()))
     return Contents(entries, model.require_own(images)), None
 

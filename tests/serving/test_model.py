@@ -81,13 +81,13 @@ def test_broken_photos_are_all_named_or_skipped(model, photos):
 
 def test_a_csv_gives_boxes_groups_and_labels_as_typed(model, photos, tmp_path):
     (photos / "list.csv").write_text(
-        "path,label,group,x0,y0,x1,y1\nc0/0.png,007,a,,,,\nc1/0.png,,b,4,4,30,20\n"
+        "path,label,group,x0,y0,x1,y1\nc0/0.png,007,a,,,,\nc1/0.png,,row 1,4,4,30,20\n"
     )
     model.embed_collection(photos / "list.csv").save(tmp_path / "new/out.npz")
     found = Embeddings.read(tmp_path / "new/out.npz")
     assert (list(found.labels), list(found.groups), found.model) == (
         ["007", ""],
-        ["a", "b"],
+        ["a", "row 1"],
         model.fingerprint,
     )
     expected = model.embed([photos / "c0/0.png", Image.open(photos / "c1/0.png").crop((4, 4, 30, 20))])

@@ -6,7 +6,7 @@ from PIL import Image
 
 from metriclab.errors import InputError
 from metriclab.evaluation import nearest
-from metriclab.serving import Embeddings, Index, Model, save_picture, update_index
+from metriclab.serving import Embeddings, Index, Match, Model, Result, save_picture, update_index
 from metriclab.serving.model import HeldOut
 
 
@@ -47,6 +47,16 @@ def test_an_approximate_index_has_the_recall_that_it_states(build, tagged, maker
     np.testing.assert_array_equal(rows_of(index.search(queries, 10, exact=True)), truth)
     everything = rows_of(index.search(tagged(vectors[:1], [""]), 5000))  # more than its cells hold
     assert sorted(everything[0]) == list(range(4000))
+
+
+@pytest.mark.parametrize("exact_up_to", [0, 10**6])
+def test_a_query_finds_alone_what_it_finds_among_others(build, tagged, makers, exact_up_to):
+    vectors, labels = makers.clustered(150, 8)
+    vectors[:40] = vectors[7]
+    index, queries = build(vectors, labels, exact_up_to=exact_up_to), vectors[::50]
+    together = index.search(tagged(queries, [""] * len(queries)), 10)
+    alone = [index.search(tagged(query[None], [""]), 10)[0] for query in queries]
+    assert [result.matches for result in alone] == [result.matches for result in together]
 
 
 def test_the_false_match_rate_holds_whatever_the_size_of_the_index(model, build, tagged, makers):
@@ -144,3 +154,12 @@ def test_the_picture_shows_the_photos_or_grey_where_they_are_gone(model, photos,
         save_picture(results, photos / "c3/0.png")
     shutil.rmtree(photos)
     assert centres() == (of_query, (238, 238, 238))
+
+
+def test_the_picture_crops_to_a_box_as_the_model_does(photos, tmp_path):
+    def drawn(box):
+        photo = str(photos / "c3/0.png")
+        save_picture([Result(photo, "a", [Match(photo, "a", 1, box)])], tmp_path / "results.png")
+        return (tmp_path / "results.png").read_bytes()
+
+    assert drawn((-5, -5, 1e5, 1e5)) == drawn(None) != drawn((0, 0, 9, 9))

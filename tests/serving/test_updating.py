@@ -123,13 +123,13 @@ def test_a_link_that_was_removed_is_dropped(model, photos, path, tmp_path):
 
 
 def test_a_photo_that_cannot_be_read_just_now_is_kept(model, photos, path, monkeypatch):
-    def digest(stream, name, real=source.hashlib.file_digest):
-        if Path(stream.name) == photos / "c0/0.png":
+    def digest(file, real=source.digest_of):
+        if file == photos / "c0/0.png":
             raise OSError(5, "Input/output error")
-        return real(stream, name)
+        return real(file)
 
     (photos / "c0/0.png").touch()
-    monkeypatch.setattr(source.hashlib, "file_digest", digest)
+    monkeypatch.setattr(source, "digest_of", digest)
     changes = update_index(model, photos, path)
     assert changes.unreachable == ("c0/0.png",) and counts(changes) == (0, 0, 0, 0)
 

@@ -96,9 +96,6 @@ def _update(args: argparse.Namespace) -> "Changes":
     if changes.skipped:
         say(listing(f"Skipped {len(changes.skipped):,}:", changes.skipped))
     if changes.unreachable:
-        say(
-            listing(
-                f"Kept {len(changes.unreachable):,} out of reach; --prune drops them:", changes.unreachable
-            )
-        )
+        heading = f"Kept {len(changes.unreachable):,} out of reach; --prune drops them:"
+        say(listing(heading, changes.unreachable))
     return changes

@@ -63,12 +63,8 @@ def run(args: argparse.Namespace) -> int:
     if index.recall is not None and not args.exact:
         say(str(index))
     if args.threshold is None:
-        say(
-            str(
-                index.threshold(args.false_match_rate)
-                or "This index has no threshold. Set one with --threshold."
-            )
-        )
+        threshold = index.threshold(args.false_match_rate)
+        say(str(threshold or "This index has no threshold. Set one with --threshold."))
     print(json.dumps(list(map(_record, results))) if args.json else "\n\n".join(map(_text, results)))
     return 0
 
