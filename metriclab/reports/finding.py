@@ -36,7 +36,7 @@ class Run:
             ("run.json", record, {"fingerprint", "splits"}),
             ("metrics.json", metrics, set(_RESULTS)),
         ]:
-            if missing := sorted(keys - set(content) if isinstance(content, dict) else keys):
+            if missing := sorted(keys - set(content)):
                 raise InputError(f"{path / name} is damaged: it has no '{missing[0]}'.")
         # Of the evaluator's settings, only the metric changes a score; the others choose which are given.
         settings = {

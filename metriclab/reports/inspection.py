@@ -2,15 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from zipfile import BadZipFile
 
 import numpy as np
 
+from metriclab.data.readers.vectors import read_vectors
 from metriclab.errors import InputError
-from metriclab.evaluation.space import Space
 from metriclab.evaluation.task import Task
 from metriclab.reports.finding import Run
-from metriclab.reports.rankings import Rankings, metric_of
+from metriclab.reports.rankings import Rankings, task_of
 from metriclab.runs.folder import RunFolder
 
 _PAIRS = 40_000
@@ -37,21 +36,18 @@ class MappedClass:
 
 def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
     """The retrieval task behind the run's scores, and the paths of the rows that it searches."""
-    folder = RunFolder(run.path)
-    parts = ["test", "gallery"] if run.part == "test" and "gallery" in run.record["splits"] else [run.part]
-    if run.part is None or not all(folder.embeddings_file(str(part)).is_file() for part in parts):
+    if run.part is None:
         return None
+    parts = ["test", "gallery"] if run.part == "test" and "gallery" in run.record["splits"] else [run.part]
     sides = []
-    for path in (folder.embeddings_file(str(part)) for part in parts):
+    for path in map(RunFolder(run.path).embeddings_file, parts):
+        if not path.is_file():
+            return None
         try:
-            with path.open("rb") as file:
-                sides.append(dict(np.load(file)))
-        except (BadZipFile, EOFError, ValueError) as error:
-            raise InputError(f"{path} is damaged: {error}. Delete it for a report without it.") from error
-    ours, theirs = sides[0], sides[1] if len(sides) > 1 else {}
-    space = Space.of(ours["embeddings"], theirs.get("embeddings"), metric_of(run.config))
-    task = Task.of(space, ours["labels"], theirs.get("labels"), ours.get("groups"), theirs.get("groups"))
-    return task, sides[-1]["paths"]
+            sides.append(read_vectors(path))
+        except InputError as error:
+            raise InputError(f"{path} is damaged. Delete it for a report without it.") from error
+    return task_of(run.config, sides[0], sides[1] if len(sides) > 1 else None), sides[-1].paths
 
 
 def pair_distances(task: Task) -> tuple[np.ndarray, np.ndarray]:

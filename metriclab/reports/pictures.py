@@ -6,7 +6,7 @@ docs/reports.md describes `pictures.json`.
 import base64
 import io
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import groupby
 
@@ -15,10 +15,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
-from metriclab.evaluation.space import Space
-from metriclab.evaluation.task import Task
 from metriclab.reports import colours
-from metriclab.reports.rankings import Rankings, metric_of
+from metriclab.reports.rankings import Rankings, task_of
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.storage import replacing
 
@@ -29,6 +27,7 @@ KINDS = ("best", "typical", "worst")
 _OF_EACH_KIND = 4
 _NEIGHBOURS = 8
 _THUMBNAIL = 112  # pixels along the longer side, at most
+_TILE = 80  # pixels a side, as drawn
 _PRODUCTS = 3e9
 
 
@@ -63,9 +62,8 @@ def keep_pictures(
     gallery_embeddings: np.ndarray | None = None,
 ) -> None:
     """Store the best, typical and worst queries by MAP@R, so that reports never need the data."""
-    space = Space.of(query_embeddings, gallery_embeddings, metric_of(folder.config()))
-    labels, groups = (None, None) if gallery is None else (gallery.labels, gallery.groups)
-    task = Task.of(space, queries.labels, labels, queries.groups, groups)
+    searched = None if gallery is None else replace(gallery, vectors=gallery_embeddings)
+    task = task_of(folder.config(), replace(queries, vectors=query_embeddings), searched)
     rankings = Rankings.of(task, _NEIGHBOURS, _PRODUCTS)
     found = queries if gallery is None else gallery
     found_embeddings = query_embeddings if gallery_embeddings is None else gallery_embeddings
@@ -124,12 +122,12 @@ def _jpeg(samples: Samples, row: int) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def retrieval_picture(folder: RunFolder, rows: int = _OF_EACH_KIND, side: int = 80) -> Image.Image | None:
-    """Up to `rows` queries of each kind beside their neighbours, each `side` pixels wide."""
+def retrieval_picture(folder: RunFolder) -> Image.Image | None:
+    """The run's queries beside their neighbours, or None for a run without pictures."""
     if (pictures := read_pictures(folder)) is None:
         return None
-    kinds = {kind: list(alike)[:rows] for kind, alike in groupby(pictures.examples, lambda shown: shown.kind)}
-    margin, heading, pitch = 16, 28, side + 8
+    kinds = {kind: list(alike) for kind, alike in groupby(pictures.examples, lambda shown: shown.kind)}
+    margin, heading, pitch = 16, 28, _TILE + 8
     columns = 1 + max(len(example.neighbours) for example in pictures.examples)
     height = margin + sum(heading + pitch * len(examples) for examples in kinds.values())
     picture = Image.new("RGB", (3 * margin + pitch * columns - 8, height), "white")
@@ -139,18 +137,18 @@ def retrieval_picture(folder: RunFolder, rows: int = _OF_EACH_KIND, side: int = 
         pen.text((margin, top + 6), kind.capitalize(), colours.INK, font)
         top += heading
         for example in examples:
-            picture.paste(_tile(example.query, side, None), (margin, top))
+            picture.paste(_tile(example.query, None), (margin, top))
             for place, shown in enumerate(example.neighbours, 1):
-                tile = _tile(shown, side, shown.label == example.query.label)
+                tile = _tile(shown, shown.label == example.query.label)
                 picture.paste(tile, (2 * margin + pitch * place, top))
             top += pitch
     return picture
 
 
-def _tile(shown: Thumbnail, side: int, right: bool | None) -> Image.Image:
+def _tile(shown: Thumbnail, right: bool | None) -> Image.Image:
     """A framed thumbnail. A tick or a cross says what the colour says, for those who cannot tell it."""
     smooth = 3  # Pillow draws lines without anti-aliasing
-    full, frame, badge = side * smooth, 3 * smooth, 17 * smooth
+    full, frame, badge = _TILE * smooth, 3 * smooth, 17 * smooth
     colour = {None: colours.INK, True: colours.RIGHT, False: colours.WRONG}[right]
     image = Image.open(io.BytesIO(base64.b64decode(shown.jpeg)), formats=["JPEG"])
     tile = ImageOps.expand(ImageOps.pad(image, (full - 2 * frame,) * 2, color="white"), frame, colour)

@@ -1,13 +1,14 @@
-"""What a sample of the queries retrieves, under the evaluator's own rules for groups and ties."""
+"""A run's retrieval task, and what a sample of its queries finds under the evaluator's own rules."""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from metriclab.data.samples import Samples
 from metriclab.evaluation.metrics import Hits, map_at_r
 from metriclab.evaluation.neighbours import search
-from metriclab.evaluation.space import NEVER, Metric
+from metriclab.evaluation.space import NEVER, Space
 from metriclab.evaluation.task import Task
 from metriclab.runs.config import Config
 
@@ -42,8 +43,11 @@ class Rankings:
         return cls(queries, neighbours[queries], scores[queries])
 
 
-def metric_of(config: Config) -> Metric:
-    return config["evaluator"].get("metric", "cosine")
+def task_of(config: Config, queries: Samples, gallery: Samples | None) -> Task:
+    """The task that a run with `config` scores. The samples' `vectors` are their embeddings."""
+    metric = config["evaluator"].get("metric", "cosine")
+    vectors, labels, groups = (gallery.vectors, gallery.labels, gallery.groups) if gallery else (None,) * 3
+    return Task.of(Space.of(queries.vectors, vectors, metric), queries.labels, labels, queries.groups, groups)
 
 
 def _sample(task: Task, count: int) -> np.ndarray:
