@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation import metrics, probes
-from metriclab.evaluation.inputs import require_choice, require_count
 from metriclab.evaluation.pairs import true_accept_rates
 from metriclab.evaluation.ranking import Route, rank
 from metriclab.evaluation.results import QueryScores
 from metriclab.evaluation.space import Metric, Space
 from metriclab.evaluation.task import Task
+from metriclab.ranges import is_number, require_choice, require_count
 
 Extra = Literal["map", "mrr", "nmi", "knn", "forest"]
 
@@ -52,13 +51,13 @@ class Evaluator:
                 raise InputError(f"{name} must be a list, such as {example}, not {values!r}.")
             object.__setattr__(self, name, tuple(dict.fromkeys(values)))
         for k in self.ks:
-            require_count("Each K", k, 1)
+            require_count("Each K", k)
         for extra in self.extras:
             require_choice("extra score", extra, get_args(Extra))
         for far in self.fars:
-            if not (isinstance(far, Real) and 0 <= far < 1):
+            if not (is_number(far) and 0 <= far < 1):
                 raise InputError(f"A false-accept rate must be at least 0 and below 1, not {far!r}.")
-        if not 0 < self.probe_fraction < 1:
+        if not (is_number(self.probe_fraction) and 0 < self.probe_fraction < 1):
             raise InputError(f"probe_fraction must lie between 0 and 1, not {self.probe_fraction!r}.")
         require_choice("metric", self.metric, get_args(Metric))
         require_choice("route", self.route, get_args(Route))

@@ -1,24 +1,11 @@
 """Turns the caller's arrays, tensors and lists into checked NumPy arrays."""
 
 from collections.abc import Iterable, Mapping, Set
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from metriclab.errors import InputError, unknown
-
-
-def require_choice(kind: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise unknown(kind, value, choices)
-
-
-def require_count(name: str, value: Any, least: int, most: int = 2**63 - 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    if int(value) > most:
-        raise InputError(f"{name} can be at most {most:,}, not {value!r}.")
+from metriclab.errors import InputError
 
 
 def gpu_of(values: Any) -> Any:

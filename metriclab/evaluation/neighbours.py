@@ -7,9 +7,9 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads, thread_count
-from metriclab.evaluation.inputs import require_choice, require_count
 from metriclab.evaluation.space import NEVER, Metric, Space
 from metriclab.evaluation.task import Groups
+from metriclab.ranges import require_choice, require_count
 
 Search = Literal["auto", "faiss", "dense", "gpu"]
 Keep = Callable[[np.ndarray, np.ndarray], None]
@@ -29,10 +29,10 @@ def nearest(
     `gallery=None` each query searches the other queries. Both arrays have shape (queries, k), or fewer
     columns if there are fewer rows to find.
     """
-    require_count("k", k, 1)
+    k = require_count("k", k)
     require_choice("route", route, get_args(Search))
     space = Space.of(queries, gallery, metric)
-    k = min(int(k), len(space.gallery) - space.leave_one_out)
+    k = min(k, len(space.gallery) - space.leave_one_out)
     scores, rows = np.empty((len(space.queries), k)), np.empty((len(space.queries), k), np.int64)
 
     def keep(block: np.ndarray, keys: np.ndarray) -> None:

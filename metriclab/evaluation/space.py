@@ -17,7 +17,8 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads
-from metriclab.evaluation.inputs import as_matrix, gpu_of, refuse_rows, require_choice
+from metriclab.evaluation.inputs import as_matrix, gpu_of, refuse_rows
+from metriclab.ranges import require_choice
 
 Metric = Literal["cosine", "euclidean"]
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from metriclab.losses.base import Score
 from metriclab.losses.normalized_softmax import NormalizedSoftmaxLoss
 from metriclab.mining import Batch
-from metriclab.mining.ranges import within
+from metriclab.ranges import require_within
 
 
 class ArcFaceLoss(NormalizedSoftmaxLoss):
@@ -23,7 +23,7 @@ class ArcFaceLoss(NormalizedSoftmaxLoss):
         self, num_classes: int, embedding_dim: int, margin: float = 0.5, scale: float = 64.0
     ) -> None:
         super().__init__(num_classes, embedding_dim, scale)
-        self.margin = within("margin (in radians)", margin, 0, math.pi / 2)
+        self.margin = require_within("margin (in radians)", margin, 0, math.pi / 2)
 
     def measure(self, batch: Batch) -> Score:
         logits = self.cosines(batch, self.scale)

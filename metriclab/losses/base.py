@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from metriclab.errors import InputError
 from metriclab.mining import AllMiner, Batch, Miner
 from metriclab.mining.geometry import full_precision, unit_length
-from metriclab.mining.ranges import whole
+from metriclab.ranges import require_count
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class ClassLoss(Loss):
 
     def __init__(self, num_classes: int, embedding_dim: int) -> None:
         super().__init__()
-        self.num_classes = whole("num_classes", num_classes)
-        self.embedding_dim = whole("embedding_dim", embedding_dim)
+        self.num_classes = require_count("num_classes", num_classes)
+        self.embedding_dim = require_count("embedding_dim", embedding_dim)
         # Rows start near unit length: longer ones would turn too slowly in a short run.
         self.weight = nn.Parameter(torch.randn(num_classes, embedding_dim) * embedding_dim**-0.5)
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from metriclab.errors import InputError, unknown
+from metriclab.errors import InputError
 from metriclab.losses.base import require_classes
 from metriclab.mining.geometry import widen
-from metriclab.mining.ranges import within
+from metriclab.ranges import require_choice, require_within
 
 Normalization = Literal["FULL", "VALID", "BATCH_SIZE", "NONE"]
 Norm = Literal["L1", "L2"]
@@ -66,8 +66,7 @@ def sigmoid_cross_entropy_loss(
 
 def hinge_loss(scores: Tensor, labels: Tensor, norm: Norm = "L1") -> Tensor:
     """Σ_k max(0, 1 − s_k · score_k) / N, with s = +1 at the label and −1 elsewhere; L2 squares each term."""
-    if norm not in get_args(Norm):
-        raise unknown("norm", norm, get_args(Norm))
+    require_choice("norm", norm, get_args(Norm))
     scores = _rows(scores)
     labels, _ = _classes(scores, labels)
     signs = torch.ones_like(scores).scatter_(1, labels[:, None], -1.0)
@@ -89,7 +88,7 @@ def contrastive_loss(
     divides by d + 1e-4.
     """
     distance = torch.linalg.vector_norm(_difference(a, b), dim=1)
-    apart = dissimilar_cost(distance, within("margin", margin), legacy_version)
+    apart = dissimilar_cost(distance, require_within("margin", margin), legacy_version)
     return torch.where(_shaped("similar", similar, distance.shape) != 0, similar_cost(distance), apart).mean()
 
 
@@ -152,6 +151,5 @@ def _normalize(losses: Tensor, valid: Tensor | None, normalization: Normalizatio
         "BATCH_SIZE": max(len(losses), 1),
         "NONE": 1,
     }
-    if normalization not in divisors:
-        raise unknown("normalization", normalization, divisors)
+    require_choice("normalization", normalization, divisors)
     return (losses if valid is None else losses.where(valid, 0.0)).sum() / divisors[normalization]

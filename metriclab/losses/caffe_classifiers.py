@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metriclab.errors import InputError, unknown
+from metriclab.errors import InputError
 from metriclab.losses import caffe
 from metriclab.losses.base import ClassLoss, Score
 from metriclab.losses.infogain_matrix import read_infogain_matrix
 from metriclab.mining import Batch
-from metriclab.mining.ranges import above_zero, within
+from metriclab.ranges import require_choice, require_positive, require_within
 
 
 class LinearClassifier(ClassLoss):
@@ -21,7 +21,7 @@ class LinearClassifier(ClassLoss):
 
     def __init__(self, num_classes: int, embedding_dim: int, scale: float = 8.0) -> None:
         super().__init__(num_classes, embedding_dim)
-        self.scale = above_zero("scale", scale)
+        self.scale = require_positive("scale", scale)
         self.bias = nn.Parameter(torch.zeros(num_classes))
 
     def logits(self, batch: Batch) -> Tensor:
@@ -64,8 +64,7 @@ class CaffeHingeLoss(LinearClassifier):
         self, num_classes: int, embedding_dim: int, scale: float = 1.0, norm: caffe.Norm = "L2"
     ) -> None:
         super().__init__(num_classes, embedding_dim, scale)
-        if norm not in get_args(caffe.Norm):
-            raise unknown("norm", norm, get_args(caffe.Norm))
+        require_choice("norm", norm, get_args(caffe.Norm))
         self.norm = norm
         # The C − 1 wrong classes start on their margin, so that they do not drown the right one.
         nn.init.constant_(self.bias, -1.0)
@@ -94,7 +93,7 @@ class CaffeInfogainLoss(LinearClassifier):
         super().__init__(num_classes, embedding_dim, scale)
         if matrix is not None and smoothing is not None:
             raise InputError("The infogain loss takes a matrix or a smoothing, not both. Leave one out.")
-        self.smoothing = within("smoothing", 0.1 if smoothing is None else smoothing, 0, 1)
+        self.smoothing = require_within("smoothing", 0.1 if smoothing is None else smoothing, 0, 1)
         gains = None if matrix is None else read_infogain_matrix(Path(matrix), num_classes)
         self.register_buffer("H", gains, persistent=False)
 

@@ -3,7 +3,7 @@
 from metriclab.losses import caffe
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import above_zero
+from metriclab.ranges import require_positive
 
 
 class ContrastiveLoss(PairLoss):
@@ -15,7 +15,7 @@ class ContrastiveLoss(PairLoss):
 
     def __init__(self, margin: float = 1.0) -> None:
         super().__init__()
-        self.margin = above_zero("margin", margin)
+        self.margin = require_positive("margin", margin)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).pairs()
@@ -30,15 +30,13 @@ class CaffeContrastiveLoss(PairLoss):
 
     def __init__(self, margin: float = 1.0, legacy_version: bool = False) -> None:
         super().__init__()
-        self.margin = above_zero("margin", margin)
+        self.margin = require_positive("margin", margin)
         self.legacy_version = legacy_version
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).pairs()
         count = (positives.weight.sum() + negatives.weight.sum()).clamp(min=1)
         pull = positives.total(caffe.similar_cost(positives.distance)) / count
-        push = (
-            negatives.total(caffe.dissimilar_cost(negatives.distance, self.margin, self.legacy_version))
-            / count
-        )
+        costs = caffe.dissimilar_cost(negatives.distance, self.margin, self.legacy_version)
+        push = negatives.total(costs) / count
         return Score(pull + push, {"pull": pull, "push": push})

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from metriclab.losses.base import Score
 from metriclab.losses.normalized_softmax import NormalizedSoftmaxLoss
 from metriclab.mining import Batch
-from metriclab.mining.ranges import within
+from metriclab.ranges import require_within
 
 
 class CosFaceLoss(NormalizedSoftmaxLoss):
@@ -15,7 +15,7 @@ class CosFaceLoss(NormalizedSoftmaxLoss):
         self, num_classes: int, embedding_dim: int, margin: float = 0.35, scale: float = 64.0
     ) -> None:
         super().__init__(num_classes, embedding_dim, scale)
-        self.margin = within("margin", margin)
+        self.margin = require_within("margin", margin)
 
     def measure(self, batch: Batch) -> Score:
         logits = self.cosines(batch, self.scale)

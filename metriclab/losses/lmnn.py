@@ -2,7 +2,7 @@
 
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import whole, within
+from metriclab.ranges import require_count, require_within
 
 
 class LMNNLoss(PairLoss):
@@ -15,9 +15,9 @@ class LMNNLoss(PairLoss):
 
     def __init__(self, k: int = 3, mu: float = 0.5, margin: float = 0.2) -> None:
         super().__init__()
-        self.k = whole("k", k)
-        self.mu = within("mu", mu, 0, 1)
-        self.margin = within("margin", margin)
+        self.k = require_count("k", k)
+        self.mu = require_within("mu", mu, 0, 1)
+        self.margin = require_within("margin", margin)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
         nearest_first = batch.positives.masked().argsort(dim=1, descending=True, stable=True)

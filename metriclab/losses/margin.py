@@ -5,7 +5,7 @@ from torch import nn
 
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import within
+from metriclab.ranges import require_within
 
 
 class MarginLoss(PairLoss):
@@ -17,8 +17,8 @@ class MarginLoss(PairLoss):
 
     def __init__(self, margin: float = 0.2, beta: float = 1.2, learn_beta: bool = False) -> None:
         super().__init__()
-        self.margin = within("margin", margin)
-        beta = within("beta", beta, 0, 2)
+        self.margin = require_within("margin", margin)
+        beta = require_within("beta", beta, 0, 2)
         self.beta = nn.Parameter(torch.tensor(beta)) if learn_beta else beta
 
     def measure(self, batch: Batch, miner: Miner) -> Score:

@@ -3,7 +3,7 @@
 from metriclab.losses.base import PairLoss, Score
 from metriclab.losses.log_sum_exp import soft_hinge
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import above_zero, within
+from metriclab.ranges import require_positive, require_within
 
 
 class MultiSimilarityLoss(PairLoss):
@@ -15,9 +15,9 @@ class MultiSimilarityLoss(PairLoss):
 
     def __init__(self, alpha: float = 2.0, beta: float = 50.0, base: float = 0.5) -> None:
         super().__init__()
-        self.alpha = above_zero("alpha", alpha)
-        self.beta = above_zero("beta", beta)
-        self.base = within("base", base, -1, 1)
+        self.alpha = require_positive("alpha", alpha)
+        self.beta = require_positive("beta", beta)
+        self.base = require_within("base", base, -1, 1)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).pairs()

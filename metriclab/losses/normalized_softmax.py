@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from metriclab.losses.base import ClassLoss, Score
 from metriclab.mining import Batch
-from metriclab.mining.ranges import above_zero
+from metriclab.ranges import require_positive
 
 
 class NormalizedSoftmaxLoss(ClassLoss):
@@ -15,7 +15,7 @@ class NormalizedSoftmaxLoss(ClassLoss):
 
     def __init__(self, num_classes: int, embedding_dim: int, scale: float = 20.0) -> None:
         super().__init__(num_classes, embedding_dim)
-        self.scale = above_zero("scale", scale)
+        self.scale = require_positive("scale", scale)
 
     def measure(self, batch: Batch) -> Score:
         return Score(F.cross_entropy(self.cosines(batch, self.scale), batch.labels))

@@ -5,7 +5,7 @@ import torch
 from metriclab.losses.base import ClassLoss, Score
 from metriclab.losses.log_sum_exp import soft_hinge
 from metriclab.mining import Batch, Pairs
-from metriclab.mining.ranges import above_zero, within
+from metriclab.ranges import require_positive, require_within
 
 
 class ProxyAnchorLoss(ClassLoss):
@@ -19,8 +19,8 @@ class ProxyAnchorLoss(ClassLoss):
         self, num_classes: int, embedding_dim: int, margin: float = 0.1, scale: float = 32.0
     ) -> None:
         super().__init__(num_classes, embedding_dim)
-        self.margin = within("margin", margin)
-        self.scale = above_zero("scale", scale)
+        self.margin = require_within("margin", margin)
+        self.scale = require_positive("scale", scale)
 
     def measure(self, batch: Batch) -> Score:
         cosine = self.cosines(batch)

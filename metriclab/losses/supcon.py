@@ -3,7 +3,7 @@
 from metriclab.losses.base import PairLoss, Score
 from metriclab.losses.log_sum_exp import log_sum_exp
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import above_zero
+from metriclab.ranges import require_positive
 
 
 class SupConLoss(PairLoss):
@@ -15,7 +15,7 @@ class SupConLoss(PairLoss):
 
     def __init__(self, temperature: float = 0.1) -> None:
         super().__init__()
-        self.temperature = above_zero("temperature", temperature)
+        self.temperature = require_positive("temperature", temperature)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).pairs()

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from metriclab.errors import InputError, unknown
+from metriclab.errors import InputError
 from metriclab.losses.base import Loss, Score
 from metriclab.losses.foreign import as_loss
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import within
+from metriclab.ranges import require_choice, require_within
 
 
 class WeightedSum(Loss):
@@ -23,9 +23,10 @@ class WeightedSum(Loss):
         super().__init__()
         weights = weights or {}
         for name in weights:
-            if name not in terms:
-                raise unknown("loss term", name, terms)
-        self.weights = {name: within(f"The weight of '{name}'", weights.get(name, 1.0)) for name in terms}
+            require_choice("loss term", name, terms)
+        self.weights = {
+            name: require_within(f"The weight of '{name}'", weights.get(name, 1.0)) for name in terms
+        }
         if not any(self.weights.values()):
             raise InputError("A sum of losses needs at least one term with a weight above 0.")
         self.terms = nn.ModuleDict({name: as_loss(term) for name, term in terms.items()})

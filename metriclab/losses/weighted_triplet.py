@@ -2,7 +2,7 @@
 
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.mining.ranges import within
+from metriclab.ranges import require_within
 
 
 class WeightedTripletLoss(PairLoss):
@@ -13,7 +13,7 @@ class WeightedTripletLoss(PairLoss):
 
     def __init__(self, margin: float = 0.2) -> None:
         super().__init__()
-        self.margin = within("margin", margin)
+        self.margin = require_within("margin", margin)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).triplets(self.margin)

@@ -6,8 +6,8 @@ from metriclab.errors import InputError
 from metriclab.mining.batch import Batch
 from metriclab.mining.geometry import affine
 from metriclab.mining.pairs import FAR
-from metriclab.mining.ranges import above_zero, within
 from metriclab.mining.selection import ChosenTriplets, Selection
+from metriclab.ranges import require_positive, require_within
 
 
 @dataclass
@@ -22,8 +22,8 @@ class DistanceWeightedMiner:
     max_distance: float = 1.4
 
     def __post_init__(self) -> None:
-        above_zero("cutoff", self.cutoff)
-        if within("max_distance", self.max_distance, 0, 2) <= self.cutoff:
+        require_positive("cutoff", self.cutoff)
+        if require_within("max_distance", self.max_distance, 0, 2) <= self.cutoff:
             raise InputError(f"max_distance ({self.max_distance}) must be above cutoff ({self.cutoff}).")
 
     def __call__(self, batch: Batch) -> Selection:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from metriclab.errors import InputError
 from metriclab.mining.batch import Batch, Past
-from metriclab.mining.ranges import whole
+from metriclab.ranges import require_count
 
 
 class CrossBatchMemory(nn.Module):
@@ -20,8 +20,8 @@ class CrossBatchMemory(nn.Module):
 
     def __init__(self, size: int, embedding_dim: int) -> None:
         super().__init__()
-        self.size = whole("size", size)
-        self.register_buffer("unit", torch.zeros(size, whole("embedding_dim", embedding_dim)))
+        self.size = require_count("size", size)
+        self.register_buffer("unit", torch.zeros(size, require_count("embedding_dim", embedding_dim)))
         self.register_buffer("labels", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("rows", torch.zeros(size, dtype=torch.int64))
         self.seen = 0  # kept on the host, so that slicing by it never waits for a GPU

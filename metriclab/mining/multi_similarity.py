@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
-from metriclab.mining.ranges import within
 from metriclab.mining.selection import ChosenPairs, Selection
+from metriclab.ranges import require_within
 
 
 @dataclass
@@ -18,7 +18,7 @@ class MultiSimilarityMiner:
     epsilon: float = 0.1
 
     def __post_init__(self) -> None:
-        within("epsilon", self.epsilon)
+        require_within("epsilon", self.epsilon)
 
     def __call__(self, batch: Batch) -> Selection:
         positives, negatives = batch.positives, batch.negatives

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
-from metriclab.mining.ranges import whole
 from metriclab.mining.selection import ChosenTriplets, Selection
+from metriclab.ranges import require_count
 
 
 @dataclass
@@ -14,7 +14,7 @@ class RandomMiner:
     per_anchor: int = 1
 
     def __post_init__(self) -> None:
-        whole("per_anchor", self.per_anchor)
+        require_count("per_anchor", self.per_anchor)
 
     def __call__(self, batch: Batch) -> Selection:
         return ChosenTriplets(batch.positives.draw(self.per_anchor), batch.negatives.draw(self.per_anchor))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
-from metriclab.mining.ranges import above_zero
 from metriclab.mining.selection import Band, Selection
+from metriclab.ranges import require_positive
 
 
 @dataclass
@@ -14,7 +14,7 @@ class SemiHardMiner:
     margin: float = 0.2
 
     def __post_init__(self) -> None:
-        above_zero("margin", self.margin)
+        require_positive("margin", self.margin)
 
     def __call__(self, batch: Batch) -> Selection:
         return Band(batch.positives, batch.negatives, self.margin)

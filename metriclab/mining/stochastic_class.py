@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from metriclab.data.batches import filled
 from metriclab.errors import InputError
 from metriclab.mining.class_means import point_at_class_means
+from metriclab.ranges import require_choice
 
 Embed = Callable[[np.ndarray], Tensor]  # training rows to their unit embeddings, under the current model
 
@@ -51,6 +52,7 @@ class StochasticClassSampler:
         lag: int = 2,
     ) -> None:
         sizes = np.bincount(labels)
+        require_choice("miner.features", features, ("bank", "fresh"))
         if not 1 <= per_class <= batch_size // 2:
             raise InputError(f"miner.per_class must be from 1 to half of batch_size, not {per_class}.")
         if min([*alphas, 1 if beta is None else beta, refresh_every, lag]) < 1 or not alphas:

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from metriclab.estimators.forests import AlternatingDecisionForest as Classifier
 from metriclab.estimators.forests import AlternatingRegressionForest as Regressor
-from metriclab.estimators.forests.settings import feature_count
+from metriclab.estimators.forests.base import feature_count
 
 both = pytest.mark.parametrize("Forest", [Classifier, Regressor])
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
@@ -13,7 +14,7 @@ from metriclab.estimators import LMNN
 from metriclab.estimators.lmnn import impostors
 from metriclab.estimators.lmnn.objective import Objective
 from metriclab.estimators.lmnn.targets import find_targets
-from metriclab.estimators.lmnn.workers import Workers
+from metriclab.estimators.workers import Workers
 
 
 def table(rows=90, columns=5, classes=3, seed=0):
@@ -87,9 +88,9 @@ def test_cost_and_gradient_match_a_plain_loop(mu):
     y = np.repeat([0, 1, 2, 3, 4], [300, 1, 2, 3, 290])
     X, L = rng.normal(size=(len(y), 4)), rng.normal(size=(3, 4))
     class_ends = np.searchsorted(y, y, side="right")
-    objective = Objective(find_targets(X, class_ends, 3, Workers()), class_ends, mu, Workers())
+    objective = Objective(find_targets(X, class_ends, 3, Workers(1)), class_ends, mu, Workers(1))
     points = X @ L.T
-    at = objective.evaluate(points, objective.search(points, slack=0.1).collect(0, Workers()))
+    at = objective.evaluate(points, objective.search(points, slack=0.1).collect(0, Workers(1)))
 
     cost, gradient = plain_cost_and_gradient(L, X, y, plain_targets(X, y), mu)
     assert at.cost == pytest.approx(cost, rel=1e-10)
@@ -236,6 +237,8 @@ def test_leaves_its_input_alone_and_says_nothing(capsys):
         ("n_passes", 0),
         ("tol", "small"),
         ("n_jobs", 0),
+        ("n_passes", True),
+        ("random_state", "seven"),
     ],
 )
 def test_refuses_bad_settings(name, value):
@@ -245,7 +248,13 @@ def test_refuses_bad_settings(name, value):
 
 @pytest.mark.parametrize(
     ("y", "message"),
-    [(np.zeros(90), "1 class"), (np.arange(90), "occurs once"), (np.linspace(0, 1, 90), "continuous")],
+    [
+        (np.zeros(90), "1 class"),
+        (np.arange(90), "occurs once"),
+        (np.linspace(0, 1, 90), "continuous"),
+        (["a", "b", None] * 30, "several types, or has blanks"),
+        (pd.Series(["a", "b", None] * 30, dtype="string"), "blank or NaN in row 2 "),
+    ],
 )
 def test_refuses_labels_with_nothing_to_learn(y, message):
     with pytest.raises(InputError, match=message):

@@ -212,7 +212,7 @@ def spoiled(value):
         *[({"fars": [far]}, "false-accept rate") for far in (1, -0.1, np.nan, "0.1")],
         ({"fars": [0.1], "labels": [0] * 4}, "pairs with different labels"),
         ({"bootstrap": 10**9}, "at most 100,000"),
-        ({"probe_fraction": 1}, "between 0 and 1"),
+        *[({"probe_fraction": share}, "between 0 and 1") for share in (1, "half")],
         ({"seed": -1}, "at least 0"),
     ],
 )

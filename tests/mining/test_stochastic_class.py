@@ -134,7 +134,9 @@ def test_at_the_scale_of_sop_both_pools_stay_small():
     assert np.mean(np.bincount(world.labels[batch])[world.labels[batch]] > 1) > 0.6  # most have a positive
 
 
-@pytest.mark.parametrize("settings", [{"per_class": 13}, {"alphas": []}, {"beta": 0.5}, {"lag": 0}])
+@pytest.mark.parametrize(
+    "settings", [{"per_class": 13}, {"alphas": []}, {"beta": 0.5}, {"lag": 0}, {"features": "new"}]
+)
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         World([4] * 4).sampler(**settings)

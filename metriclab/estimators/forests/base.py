@@ -1,7 +1,7 @@
 """What the two forests share: input checks, growth, and everything that needs only the trees."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from metriclab.errors import InputError
 from metriclab.estimators.forests.coding import Coding
 from metriclab.estimators.forests.growth import Grown, Objective, grow
-from metriclab.estimators.forests.settings import draw_seed, feature_count, is_whole, share, whole
 from metriclab.estimators.forests.splitting import Rules
-from metriclab.estimators.forests.workers import Workers, thread_count
+from metriclab.estimators.inputs import as_input_errors, draw_seed, training_data
+from metriclab.estimators.workers import Workers
+from metriclab.ranges import is_whole, require_choice, require_count, require_positive, require_within
 
 MOST_TREE_ROWS = 2**30  # nodes are numbered in 32 bits
 _TABLE: dict[str, Any] = {
@@ -25,15 +26,6 @@ _TABLE: dict[str, Any] = {
     "ensure_all_finite": False,
 }
 _BLOCK_CELLS = 2**20  # of one worker's arrays while it encodes or predicts
-
-
-@contextmanager
-def as_input_errors() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        way_out = ". Encode text as numbers first." if "convert string" in str(error) else ""
-        raise InputError(f"{error}{way_out}") from error
 
 
 def _dense_and_finite(X: Any) -> np.ndarray:
@@ -45,6 +37,21 @@ def _dense_and_finite(X: Any) -> np.ndarray:
             f"X holds {value} in row {row}, column {column} (from 0). Fill it in or drop the row."
         )
     return X
+
+
+def feature_count(max_features: Any, n_columns: int) -> int:
+    """How many features a node draws."""
+    if max_features is None:
+        return n_columns
+    if isinstance(max_features, str):
+        root = math.sqrt(n_columns)
+        rules = {"auto": min(max(root, n_columns / 8), 2 * root), "sqrt": root, "log2": math.log2(n_columns)}
+        return max(1, round(rules[require_choice("max_features", max_features, rules)]))
+    if is_whole(max_features):
+        return min(require_count("max_features", max_features), n_columns)
+    if require_positive("max_features", max_features) > 1:
+        raise InputError(f"max_features is {max_features!r}, but a share of the columns is at most 1.0.")
+    return max(1, round(max_features * n_columns))
 
 
 class AlternatingForest(BaseEstimator):
@@ -98,13 +105,10 @@ class AlternatingForest(BaseEstimator):
         """Check the data, and the settings that must be right before memory is taken."""
         # Kernels check no bounds, so old trees must not outlive `n_features_in_` if this fit fails.
         self.__dict__.pop("_leaves", None)
-        if hasattr(y, "isna") and len(blanks := np.argwhere(y.isna())):  # pandas' NA trips scikit-learn
-            raise InputError(f"y is blank or NaN in row {blanks[0, 0]} (from 0). Fill it in or drop the row.")
-        with as_input_errors():
-            table, targets = validate_data(self, X, y, multi_output=multi_output, **_TABLE)
+        table, targets = training_data(self, X, y, multi_output=multi_output, **_TABLE)
         if not isinstance(self.alternating, bool | np.bool_):
-            raise InputError(f"alternating is {self.alternating!r}, but must be True or False.")
-        if whole("n_estimators", self.n_estimators, 1) * table.shape[0] > MOST_TREE_ROWS:
+            raise InputError(f"alternating must be True or False, not {self.alternating!r}.")
+        if require_count("n_estimators", self.n_estimators) * table.shape[0] > MOST_TREE_ROWS:
             raise InputError(
                 f"{self.n_estimators:,} trees × {table.shape[0]:,} rows is past the limit of "
                 f"{MOST_TREE_ROWS:,}. Lower n_estimators, or fit on a sample of the rows."
@@ -113,15 +117,8 @@ class AlternatingForest(BaseEstimator):
 
     def _grow(self, X: np.ndarray, order: np.ndarray, objective: Objective, workers: Workers) -> Grown:
         """Grow on `X[order]`, and set the fitted attributes that both forests have."""
-        min_leaf = whole("min_samples_leaf", self.min_samples_leaf, 1)
-        rules = Rules(
-            feature_count(self.max_features, X.shape[1]),
-            whole("n_thresholds", self.n_thresholds, 1),
-            share("pair_share", self.pair_share),
-            max(whole("min_samples_split", self.min_samples_split, 2), 2 * min_leaf),
-            min_leaf,
-        )
-        max_depth = len(X) if self.max_depth is None else whole("max_depth", self.max_depth, 1)
+        rules = self._rules(X.shape[1])
+        max_depth = len(X) if self.max_depth is None else require_count("max_depth", self.max_depth)
         seed = draw_seed(self.random_state)
         coding, codes = Coding.fit(X, workers), np.empty(X.shape, np.uint16)
 
@@ -134,10 +131,16 @@ class AlternatingForest(BaseEstimator):
         self.feature_importances_ = grown.gains / (grown.gains.sum() or 1)
         return grown
 
-    def _workers(self) -> Workers:
-        if self.n_jobs is not None and (not is_whole(self.n_jobs) or self.n_jobs == 0):
-            raise InputError(f"n_jobs is {self.n_jobs!r}, but must be a number of threads, -1 or None.")
-        return Workers(thread_count(self.n_jobs))
+    def _rules(self, n_columns: int) -> Rules:
+        min_split = require_count("min_samples_split", self.min_samples_split, 2, MOST_TREE_ROWS)
+        min_leaf = require_count("min_samples_leaf", self.min_samples_leaf, 1, MOST_TREE_ROWS)
+        return Rules(
+            feature_count(self.max_features, n_columns),
+            require_count("n_thresholds", self.n_thresholds, 1, 2**31 - 1),
+            require_within("pair_share", self.pair_share, 0, 1),
+            max(min_split, 2 * min_leaf),
+            min_leaf,
+        )
 
     def _rows(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
@@ -149,7 +152,7 @@ class AlternatingForest(BaseEstimator):
         return range(1, max(self.depth_, 1) + 1)
 
     def _cut(self, depth: int | None) -> int:
-        return self.depth_ if depth is None else min(whole("depth", depth, 0), self.depth_)
+        return self.depth_ if depth is None else min(require_count("depth", depth, 0), self.depth_)
 
     def _map_leaves(
         self, X: np.ndarray, depth: int, read: Callable[[np.ndarray], np.ndarray], width: int = 1
@@ -162,7 +165,7 @@ class AlternatingForest(BaseEstimator):
         def task(_: int, first: int, stop: int) -> None:
             result[first:stop] = read(self._trees.descend(self._coding.encode(X[first:stop]), depth))
 
-        with self._workers() as workers:
+        with Workers(self.n_jobs) as workers:
             longest = max(1, _BLOCK_CELLS // max(width, n_trees, X.shape[1]))
             workers.over_range(task, len(X), n_trees, longest)
         return result

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
-from metriclab.errors import InputError
 from metriclab.estimators.forests.base import AlternatingForest
-from metriclab.estimators.forests.settings import one_of, positive
 from metriclab.estimators.forests.shares import LeafCounts
 from metriclab.estimators.forests.weighting import SLOPES, Weighting
+from metriclab.estimators.inputs import number_classes
+from metriclab.estimators.workers import Workers
+from metriclab.ranges import require_choice, require_positive
 
 
 class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
@@ -73,12 +74,13 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """X is rows × features, and y holds each row's label."""
-        loss, scale = one_of("loss", self.loss, SLOPES), positive("margin_scale", self.margin_scale)
+        loss = require_choice("loss", self.loss, SLOPES)
+        scale = require_positive("margin_scale", self.margin_scale)
         table, targets = self._start_fit(X, y, multi_output=False)
-        classes, labels = _number_classes(targets)
+        classes, labels = number_classes(targets)
         order = np.argsort(labels, kind="stable")
         labels = labels[order].astype(np.uint32)
-        with self._workers() as workers:
+        with Workers(self.n_jobs) as workers:
             weighting = Weighting(
                 labels, int(self.n_estimators), loss if self.alternating else None, scale, workers
             )
@@ -107,18 +109,3 @@ class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):
         return self._map_leaves(
             rows, depth, lambda leaves: read(counts.probabilities(leaves)), len(self.classes_)
         )
-
-
-def _number_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    try:
-        classes, labels = np.unique(y, return_inverse=True)
-    except TypeError as error:
-        raise InputError(
-            "y mixes labels of several types, or has blanks. Give all as text or all as numbers."
-        ) from error
-    if any(isinstance(label, float) and not label.is_integer() for label in classes.tolist()):
-        raise InputError(
-            "Unknown label type: y is continuous, and a classifier needs classes. "
-            "To predict numbers, use AlternatingRegressionForest."
-        )
-    return classes, labels

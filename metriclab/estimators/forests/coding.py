@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metriclab.estimators.forests.compiling import kernel
-from metriclab.estimators.forests.workers import Workers
+from metriclab.estimators.workers import Workers
 
 _TOP_CODE = 65535
 _KNOTS = 128

@@ -8,7 +8,7 @@ import numpy as np
 from metriclab.estimators.forests.criteria import Criterion
 from metriclab.estimators.forests.splitting import Rules, Scratch, Splits, split_nodes
 from metriclab.estimators.forests.trees import TEST, Level, Trees
-from metriclab.estimators.forests.workers import Workers
+from metriclab.estimators.workers import Workers
 
 
 class Objective(Protocol):

@@ -8,7 +8,7 @@ import numpy as np
 from metriclab.estimators.forests.compiling import inner, kernel
 from metriclab.estimators.forests.lanes import WIDTH, Lanes, aligned_zeros, load, splat, store
 from metriclab.estimators.forests.trees import Level
-from metriclab.estimators.forests.workers import Workers
+from metriclab.estimators.workers import Workers
 
 MOST_CLASSES = 128
 _MOST_CELLS = 2**27  # over all workers' tables

@@ -7,9 +7,11 @@ from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_array
 
-from metriclab.estimators.forests.base import AlternatingForest, as_input_errors
-from metriclab.estimators.forests.settings import one_of, positive
+from metriclab.estimators.forests.base import AlternatingForest
 from metriclab.estimators.forests.stepping import Stepping
+from metriclab.estimators.inputs import as_input_errors
+from metriclab.estimators.workers import Workers
+from metriclab.ranges import require_choice, require_positive
 
 
 class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingForest):
@@ -62,15 +64,16 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """X is rows × features, and y holds a number for each row, or is rows × outputs."""
-        clips = {"squared": np.inf, "absolute": 0.0, "huber": positive("huber_delta", self.huber_delta)}
-        clip = clips[one_of("loss", self.loss, clips)]
-        gaussian = one_of("criterion", self.criterion, ("variance", "gaussian")) == "gaussian"
+        delta = require_positive("huber_delta", self.huber_delta)
+        clips = {"squared": np.inf, "absolute": 0.0, "huber": delta}
+        clip = clips[require_choice("loss", self.loss, clips)]
+        gaussian = require_choice("criterion", self.criterion, ("variance", "gaussian")) == "gaussian"
         table, targets = self._start_fit(X, y, multi_output=True)
         with as_input_errors():
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, input_name="y")
         n_trees = int(self.n_estimators)
         standard, mean, spread = _standardise(targets.reshape(len(targets), -1))
-        with self._workers() as workers:
+        with Workers(self.n_jobs) as workers:
             stepping = Stepping(standard.T.copy(), n_trees, clip, gaussian, self.alternating, workers)
             self._grow(table, np.arange(len(targets)), stepping, workers)
         self._mean, self._spread, self.n_outputs_ = mean, spread, len(mean)

@@ -6,7 +6,7 @@ from metriclab.estimators.forests.compiling import inner, kernel
 from metriclab.estimators.forests.criteria import Criterion, Gaussian, Residuals, Variance, clipped
 from metriclab.estimators.forests.lanes import WIDTH, aligned_zeros
 from metriclab.estimators.forests.trees import Level
-from metriclab.estimators.forests.workers import Workers
+from metriclab.estimators.workers import Workers
 
 # The forest's output is summed in fixed point, so that it does not depend on the threads' shares.
 _UNIT = 2.0**44
@@ -21,13 +21,8 @@ class Stepping:
     def __init__(
         self, y: np.ndarray, n_trees: int, clip: float, gaussian: bool, alternating: bool, workers: Workers
     ) -> None:
-        self.y, self.clip, self.gaussian, self.alternating, self.workers = (
-            y,
-            clip,
-            gaussian,
-            alternating,
-            workers,
-        )
+        self.y, self.clip, self.workers = y, clip, workers
+        self.gaussian, self.alternating = gaussian, alternating
         self.unit = _UNIT / n_trees
         self.values = [np.zeros((n_trees, len(y)))]  # nodes × outputs for each level
         self.residuals = Residuals(y, self.values[0], clip)

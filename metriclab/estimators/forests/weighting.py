@@ -8,7 +8,7 @@ from scipy.special import expit
 from metriclab.estimators.forests.criteria import Criterion, Entropy
 from metriclab.estimators.forests.margins import MOST_CLASSES, ListMargins, TableMargins
 from metriclab.estimators.forests.trees import Level
-from metriclab.estimators.forests.workers import Workers
+from metriclab.estimators.workers import Workers
 
 FLOOR = 1e-3  # as a share of the mean weight
 

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 
-from metriclab.estimators.lmnn.workers import Workers
+from metriclab.estimators.workers import Workers
 
 # Wider data is only standardised: whitening it takes time, and turns early steps towards its noise.
 WIDEST_WHITENED = 128

@@ -2,22 +2,25 @@
 
 import sys
 from functools import partial
-from numbers import Integral, Real
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclab.errors import InputError
+from metriclab.estimators.inputs import as_input_errors, draw_seed, number_classes, training_data
 from metriclab.estimators.lmnn.coordinates import Coordinates
 from metriclab.estimators.lmnn.objective import Objective
 from metriclab.estimators.lmnn.solver import Solver
 from metriclab.estimators.lmnn.survey import Survey
 from metriclab.estimators.lmnn.targets import find_targets
-from metriclab.estimators.lmnn.workers import Workers, start_workers
+from metriclab.estimators.workers import Workers, blas
+from metriclab.ranges import require_count, require_within
+
+_PRECISIONS = [np.float64, np.float32]
 
 
 class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -72,7 +75,7 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        rows, labels = self._validate(X, y)
+        rows, labels = training_data(self, X, y, dtype=_PRECISIONS, ensure_min_samples=2)
         self._check_settings()
         classes = _class_numbers(labels)
         order = np.argsort(classes, kind="stable")
@@ -85,7 +88,8 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         centred /= unit
         centred -= centred.mean(axis=0)
 
-        with start_workers(self.n_jobs) as workers:
+        # BLAS would add up in an order that depends on its number of threads.
+        with blas().limit(limits=1), Workers(self.n_jobs) as workers:
             mapping, targets = self._run_passes(centred, class_ends, workers)
             objective = Objective(targets, class_ends, self.mu, workers)
             self.cost_ = objective.exact_cost(workers.product(centred, mapping))
@@ -97,7 +101,7 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _run_passes(
         self, centred: np.ndarray, class_ends: np.ndarray, workers: Workers
     ) -> tuple[np.ndarray, np.ndarray]:
-        seed = check_random_state(self.random_state).randint(2**31 - 1)
+        seed = draw_seed(self.random_state)
         targets = find_targets(centred, class_ends, self.n_neighbors, workers)
         objective = Objective(targets, class_ends, self.mu, workers)
         coordinates = Coordinates(centred, targets, workers)
@@ -126,7 +130,8 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: ArrayLike) -> np.ndarray:
         """`X @ components_.T`: rows whose Euclidean distances are the learned ones."""
         check_is_fitted(self)
-        rows = self._validate(X, reset=False)
+        with as_input_errors():
+            rows = validate_data(self, X, reset=False, dtype=_PRECISIONS)
         return rows @ self.components_.T.astype(rows.dtype, copy=False)
 
     def get_mahalanobis_matrix(self) -> np.ndarray:
@@ -134,33 +139,14 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return self.components_.T @ self.components_
 
-    def _validate(self, *data: ArrayLike, reset: bool = True) -> Any:
-        try:
-            return validate_data(
-                self, *data, reset=reset, dtype=[np.float64, np.float32], ensure_min_samples=1 + reset
-            )
-        except ValueError as error:
-            raise InputError(str(error)) from None
-
     def _check_settings(self) -> None:
-        ranges = {
-            "n_neighbors": (Integral, 1, np.inf),
-            "mu": (Real, 0, 1),
-            "max_iter": (Integral, 0, np.inf),
-            "n_passes": (Integral, 1, np.inf),
-            "tol": (Real, 0, np.inf),
-        }
+        require_count("n_neighbors", self.n_neighbors)
+        require_within("mu", self.mu, 0, 1)
+        require_count("max_iter", self.max_iter, 0)
+        require_count("n_passes", self.n_passes)
+        require_within("tol", self.tol)
         if self.n_components is not None:
-            ranges["n_components"] = (Integral, 1, self.n_features_in_)
-        for name, (kind, low, high) in ranges.items():
-            value: Any = getattr(self, name)
-            if not (isinstance(value, kind) and low <= float(value) <= high):
-                noun = "a whole number" if kind is Integral else "a number"
-                span = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
-                why = " (the number of features)" if name == "n_components" else ""
-                raise InputError(f"{name} must be {noun} {span}{why}, not {value!r}.")
-        if self.n_jobs is not None and not (isinstance(self.n_jobs, Integral) and self.n_jobs):
-            raise InputError(f"n_jobs must be a number of threads, -1 or None, not {self.n_jobs!r}.")
+            require_count("n_components", self.n_components, most=self.n_features_in_)
 
     @property
     def _n_features_out(self) -> int:
@@ -174,11 +160,8 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
 
 def _class_numbers(labels: np.ndarray) -> np.ndarray:
-    if labels.dtype.kind == "f" and (labels % 1).any():
-        raise InputError(
-            "Unknown label type: y is continuous, and LMNN needs classes. Pass integers or text."
-        )
-    _, firsts, classes, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    classes = number_classes(labels)[1]
+    _, firsts, sizes = np.unique(classes, return_index=True, return_counts=True)
     if len(sizes) < 2:
         raise InputError("LMNN needs at least 2 classes to push apart, and y has 1 class.")
     if sizes.max() < 2:

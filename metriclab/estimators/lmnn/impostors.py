@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numba
 import numpy as np
 
-from metriclab.estimators.lmnn.workers import Workers, blocks
+from metriclab.estimators.workers import Workers, blocks
 
 TILE_ROWS, TILE_COLUMNS = 256, 256
 # At most this many pairs are kept for each row, plus an allowance under which small data keeps them all.
@@ -84,7 +84,7 @@ class ImpostorSearch:
                     return kept
                 kept = Pairs.join([kept, _sample(batch, stride, seed)])
 
-        return Pairs.join(workers.map(collect_block, self.blocks))
+        return Pairs.join(workers.each(collect_block, self.blocks))
 
 
 def _sample(pairs: Pairs, stride: int, seed: int) -> Pairs:

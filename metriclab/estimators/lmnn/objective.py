@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 from metriclab.estimators.lmnn.impostors import ImpostorSearch, Pairs
-from metriclab.estimators.lmnn.workers import Workers, blocks
+from metriclab.estimators.workers import Workers, blocks
 
 PAIRS_PER_TASK = 1 << 15
 
@@ -37,7 +37,7 @@ class Objective:
         self.targets = targets[self.has_target]
 
     def target_distances(self, points: np.ndarray) -> np.ndarray:
-        parts = self.workers.map(
+        parts = self.workers.each(
             lambda part: _distances(points, self.anchors[part], self.targets[part]),
             blocks(len(self.anchors), PAIRS_PER_TASK),
         )
@@ -62,7 +62,7 @@ class Objective:
             return _push(points, candidates[part], margins, reach)
 
         size = max(PAIRS_PER_TASK, -(-len(candidates) // 16))
-        parts = self.workers.map(push, blocks(max(len(candidates), 1), size))
+        parts = self.workers.each(push, blocks(max(len(candidates), 1), size))
         hinges, counts, pushed = zip(*parts, strict=True)
         weight = 1 - self.mu + self.mu * np.sum(counts, axis=0)[self.has_target]
         return Evaluation(
@@ -84,7 +84,7 @@ class Objective:
                 )
 
         # A row adds up its pairs in the same order however the rows are shared out.
-        self.workers.map(accumulate, blocks(len(out), max(1024, -(-len(out) // self.workers.count))))
+        self.workers.each(accumulate, blocks(len(out), max(1024, -(-len(out) // self.workers.count))))
         return out
 
     def exact_cost(self, points: np.ndarray) -> float:
@@ -92,7 +92,7 @@ class Objective:
         pull = self.target_distances(points)
         margins, reach = self.margins(pull)
         search = ImpostorSearch(points, self.class_ends, reach)
-        hinges = self.workers.map(
+        hinges = self.workers.each(
             lambda rows: sum(_push(points, pairs, margins, reach)[0] for pairs in search.stream(rows)),
             search.blocks,
         )

@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from metriclab.estimators.lmnn.workers import Workers, blocks
+from metriclab.estimators.workers import Workers, blocks
 
 TILE_ROWS, TILE_COLUMNS = 256, 1024
 # Distances this close count as tied, so that rounding (the data's unit, say) does not pick the winner.
@@ -37,7 +37,7 @@ def find_targets(points: np.ndarray, class_ends: np.ndarray, k: int, workers: Wo
     tasks = [
         (members, rows) for members in classes for rows in blocks(members.stop, TILE_ROWS, members.start)
     ]
-    workers.map(lambda task: fill(*task), tasks)
+    workers.each(lambda task: fill(*task), tasks)
     return targets
 
 
