@@ -1,23 +1,24 @@
 """The `metriclab` command: finds the subcommand, and turns expected failures into one line."""
 
 import argparse
-import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from metriclab.cli import commands
 from metriclab.errors import InputError, RunError
+
+# The modules of `metriclab.cli.commands`, in the order in which a user meets them.
+COMMANDS = ("train", "check", "report", "tune", "evaluate", "embed", "index", "search", "export", "fit")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="metriclab", description="Train, evaluate and compare embeddings.")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for entry in pkgutil.iter_modules(commands.__path__):
-        command = import_module(f"{commands.__name__}.{entry.name}")
+    for name in COMMANDS:
+        command = import_module(f"metriclab.cli.commands.{name}")
         text = command.__doc__ or ""
         subparser = subparsers.add_parser(
-            entry.name,
+            name,
             help=text.partition("\n")[0],
             description=text,
             formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from metriclab.errors import InputError, RunError
+
 if TYPE_CHECKING:
-    from metriclab.experiments.planning import Job
-    from metriclab.experiments.sweep import Outcome
+    from metriclab.experiments.sweeps.grid import Outcome
+    from metriclab.experiments.sweeps.planning import Job
     from metriclab.runs.config import Config
 
 
@@ -26,7 +28,6 @@ def print_configs(jobs: Sequence["Job"]) -> None:
 
 def print_outcome(outcome: "Outcome", notes: Sequence[str] = ()) -> None:
     """Print the sweep's table, and raise if a job failed."""
-    from metriclab.errors import InputError, RunError
     from metriclab.reports.comparison import compare
     from metriclab.reports.tables import as_text
 

@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from metriclab.errors import InputError, RunError
@@ -29,6 +30,18 @@ _GRACE_SECONDS = 15  # after one rank has failed, for the others to close their 
 def is_launched() -> bool:
     """Whether this process is one of a job's ranks."""
     return _MARK in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+@cache
+def exit_with(parent: int) -> None:
+    """End this process when `parent` ends. It would otherwise train on, and keep its folder locked."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def run_in_processes(config: Config, listeners: Sequence[Callable[[dict[str, float]], None]]) -> None:
@@ -59,13 +72,13 @@ def _ranks(config: Config, folder: Path) -> Iterator[list[subprocess.Popen]]:
     try:
         for index in map(str, range(config["trainer"]["devices"])):
             own = {"RANK": index, "LOCAL_RANK": index}
-            command = [sys.executable, "-P", "-m", __name__]
-            ranks.append(subprocess.Popen(command, env=shared | own, stdin=subprocess.PIPE))
+            command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
+            ranks.append(subprocess.Popen(command, env=shared | own, stdin=subprocess.DEVNULL))
         yield ranks
     finally:
         for rank in ranks:
             rank.kill()
-            rank.communicate()
+            rank.wait()
 
 
 def _attend(
@@ -114,16 +127,10 @@ def _failure(ranks: list[subprocess.Popen], folder: Path, run_dir: str) -> Excep
     return RunError(f"{cause}. Run the same command with run_dir={run_dir} to go on.")
 
 
-def _exit_with_starter() -> None:
-    """The starter holds the other end of standard input. This works even while a collective waits."""
-    os.read(0, 1)
-    os._exit(1)
-
-
-def _run_rank() -> int:
+def _run_rank(starter: int) -> int:
     for stop in STOPS:  # until training holds them, end at once and without a traceback
         signal.signal(stop, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_starter, daemon=True).start()
+    exit_with(starter)
     folder = Path(os.environ[_MARK])
     try:
         from metriclab.experiments.run import run_experiment
@@ -144,4 +151,4 @@ def _run_rank() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_run_rank())
+    sys.exit(_run_rank(int(sys.argv[1])))

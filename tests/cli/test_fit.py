@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from metriclab.cli.main import main
-from metriclab.experiments.fitting_inputs import Columns, CsvReader
+from metriclab.experiments.fitting.inputs import Columns, CsvReader
 
 ROWS = 120
 SMALL = ("--set", "n_estimators=10")
@@ -181,6 +181,8 @@ def test_refuses_a_bad_cell_by_row_and_column(refusal, rows, tmp_path, column, c
         ("adf --target kind --features kind", "no column to learn from"),
         ("lmnn --target kind --set n_pases=2", "Did you mean 'n_passes'"),
         ("lmnn --target kind --set mu=2", "mu must be"),
+        ("lmnn --target kind --set mu=-.5", "not -0.5"),
+        ("lmnn --target kind --set n_passes=none", "not None"),
         ("lmnn --target kind --set n_neighbors=100", "90 training rows"),
         ("lmnn --target kind --holdout 1", "--holdout"),
         ("lmnn --target kind --seed -1", "--seed"),
@@ -230,5 +232,5 @@ def test_refuses_bad_arrays(refusal, arrays, tmp_path, change, message):
 
 
 def test_loads_neither_torch_nor_hydra():
-    code = "import sys, metriclab.experiments.fitting; print({'torch', 'hydra'} & sys.modules.keys())"
+    code = "import sys, metriclab.experiments.fitting.job; print({'torch', 'hydra'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -3,8 +3,8 @@
 VECTORS is an .npz file with `embeddings` (rows × dimensions) and `labels`. Each row searches all the
 others, or the rows of --gallery. If the file has `groups`, rows of one group never match each other.
 
-Given RUN and IMAGES, a folder or a CSV, it embeds every labelled photo with the run's model and scores
-them all, whatever split they are in. --gallery is then a folder or a CSV too.
+Given RUN and IMAGES, it embeds every labelled photo with the run's model and scores them all, whatever
+split they are in. Only then do --skip-broken, --device and --precision apply.
 
 examples:
   metriclab evaluate runs/shop new-photos
@@ -30,9 +30,9 @@ _SETTINGS = ("ks", "metric", "extras", "fars", "bootstrap", "route", "seed")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", type=Path, metavar="VECTORS|RUN")
-    add("images", type=Path, nargs="?", metavar="IMAGES")
-    add("--gallery", type=Path, metavar="VECTORS|IMAGES", help="search these instead")
+    add("source", type=Path, metavar="VECTORS|RUN", help="an .npz file, or a finished run's folder")
+    add("images", type=Path, nargs="?", metavar="IMAGES", help="for a RUN: a folder or a CSV")
+    add("--gallery", type=Path, metavar="VECTORS|IMAGES", help="what the rows search, in place of each other")
     add("-k", "--ks", nargs="+", type=int, metavar="K", help="for Recall and Precision (default: 1 2 4 8)")
     add("--metric", help="cosine (default) or euclidean")
     add("--extras", nargs="+", metavar="NAME", help="costlier scores: map, mrr, nmi, knn, forest")

@@ -12,6 +12,7 @@ examples:
 """
 
 import argparse
+import ast
 import json
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("method", choices=["lmnn", "adf", "arf"])
+    add("method", choices=["lmnn", "adf", "arf"], help="see above")
     add("table", type=_path, metavar="TABLE", help="a CSV with a header, or an .npz file")
     for flag, text in {
         "--target": "the column to predict; arf takes several",
@@ -33,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--standardize", action="store_true", help="scale columns to unit variance, for the baseline too")
     scoring = parser.add_mutually_exclusive_group().add_argument
-    scoring("--holdout", type=float, default=0.25, metavar="SHARE", help="rows to score on (default: 0.25)")
+    scoring(
+        "--holdout", type=float, default=0.25, metavar="SHARE", help="of rows to score on (default: 0.25)"
+    )
     scoring("--test", type=_path, metavar="TABLE", help="score on this table instead")
     add("--seed", type=int, default=0, help="for the split and the model (default: 0)")
     add("--apply", type=_path, metavar="TABLE", help="fit on all rows, then transform or predict this table")
@@ -50,14 +53,14 @@ def _setting(text: str) -> tuple[str, object]:
     if not equals:
         raise argparse.ArgumentTypeError(f"'{text}' is not NAME=VALUE")
     try:
-        return name, json.loads(value.lower().replace("none", "null"))
-    except ValueError:
+        return name, ast.literal_eval(value.capitalize())  # so that true, false and none count too
+    except (SyntaxError, ValueError):
         return name, value
 
 
 def run(args: argparse.Namespace) -> int:
-    from metriclab.experiments.fitting import FitJob, fit_table
-    from metriclab.experiments.fitting_inputs import Columns
+    from metriclab.experiments.fitting.inputs import Columns
+    from metriclab.experiments.fitting.job import FitJob, fit_table
 
     result = fit_table(
         FitJob(

@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
-    from metriclab.experiments.planning import defines_sweep, plan
+    from metriclab.experiments.sweeps.planning import defines_sweep, plan
 
     if args.multirun or defines_sweep(args.overrides, args.config_dir):
         if args.cfg:
             print_configs(plan(args.overrides, args.config_dir, "train", lambda job, draft: draft.resolve()))
         else:
-            from metriclab.experiments.sweep import run_sweep
+            from metriclab.experiments.sweeps.grid import run_sweep
 
             print_outcome(run_sweep(args.overrides, args.config_dir))
         return 0

@@ -6,6 +6,8 @@
 
 The learning rate and the spaces of the loss and the miner are searched. A range replaces or adds to
 them, and a plain value fixes its setting. The same command with the same run_dir continues a search.
+
+The budget is tune.trials, tune.folds and tune.seeds; --cfg shows their values and the spaces.
 """
 
 import argparse
@@ -26,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from metriclab.experiments.spaces import split_ranges
-    from metriclab.experiments.trials import as_words
-    from metriclab.experiments.tuning import plan_methods, run_tuning
+    from metriclab.experiments.tuning.methods import plan_methods, run_tuning
+    from metriclab.experiments.tuning.spaces import split_ranges
+    from metriclab.experiments.tuning.trials import as_words
 
     if args.cfg:
         print_configs(plan_methods(*split_ranges(args.overrides, args.multirun), args.config_dir))

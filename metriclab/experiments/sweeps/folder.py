@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock
 
@@ -14,7 +14,7 @@ from metriclab.console import say
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.config import Draft, PairingError
 from metriclab.experiments.overrides import key_of
-from metriclab.experiments.planning import Job
+from metriclab.experiments.sweeps.planning import Job
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.storage import replacing
@@ -26,6 +26,14 @@ _FIELDS = ("name", "overrides", "status", "reason", "digest")
 @dataclass(frozen=True)
 class SweepFolder:
     path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """A job that stops names its own folder as the run_dir to go on with. That stands for its sweep."""
+        for sweep in map(cls, path.parents if RunFolder(path).started else ()):
+            if path.relative_to(sweep.path).parts[0] in sweep.jobs():
+                return sweep
+        return cls(path)
 
     @property
     def file(self) -> Path:
@@ -71,6 +79,10 @@ class SweepFolder:
         with self._editing() as listed:
             listed[name].status, listed[name].reason = status, reason
 
+    def fail(self, name: str, reason: str) -> None:
+        self.mark(name, "failed", reason)
+        say(f"{name} failed: {reason}")
+
     def attempt(self, name: str, work: Callable[[], object]) -> bool:
         """Do some of a job's work, and record it if that fails. True if the user's input was the cause."""
         try:
@@ -78,8 +90,7 @@ class SweepFolder:
         except PairingError as error:
             self.mark(name, "skipped", str(error))
         except Exception as error:
-            self.mark(name, "failed", reason := explain(error))
-            say(f"{name} failed: {reason}")
+            self.fail(name, explain(error))
             return isinstance(error, InputError)
         return False
 

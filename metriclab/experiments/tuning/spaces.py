@@ -1,6 +1,5 @@
 """What `metriclab tune` searches: the `search` entries of a config, and ranges typed as overrides."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from optuna import Trial
 
 from metriclab.errors import InputError
 from metriclab.experiments.overrides import key_of, literal_path, parse, values_of
+from metriclab.ranges import is_number
 from metriclab.runs.config import Config, decisive, flatten
 
 # Searching these would pick the easiest validation, not the best model.
@@ -27,7 +27,7 @@ class Range:
     whole: bool = False
 
     def __contains__(self, value: Any) -> bool:
-        return _is_number(value) and self.low <= value <= self.high
+        return is_number(value) and self.low <= value <= self.high
 
     def suggest(self, trial: Trial, name: str) -> float:
         if self.whole:
@@ -110,14 +110,10 @@ def _read(name: str, entry: Any, usual: Any) -> Range | Choice:
             f"not {entry}."
         )
     low, high, log = entry["low"], entry["high"], entry.get("log", False)
-    if not (_is_number(low) and _is_number(high) and low < high and isinstance(log, bool)):
+    if not (is_number(low) and is_number(high) and low < high and isinstance(log, bool)):
         raise InputError(f"The range for {name} needs two numbers, the lower first, not {entry}.")
     if log and low <= 0:
         raise InputError(f"The range for {name} is logarithmic, so it must start above 0, not at {low}.")
     # Whole numbers if the setting is one; where it is `auto` or null, if the bounds were written as such.
-    counts = isinstance(usual if _is_number(usual) else low + high, int)
+    counts = isinstance(usual if is_number(usual) else low + high, int)
     return Range(low, high, log, whole=counts and low % 1 == high % 1 == 0)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -11,9 +11,10 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
-from metriclab.errors import InputError, unknown
+from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
-from metriclab.experiments.fitting_inputs import Columns, Rows, is_npz, open_reader
+from metriclab.experiments.fitting.inputs import Columns, Rows, is_npz, open_reader
+from metriclab.ranges import require_choice, require_count
 from metriclab.spreadsheets import write_csv
 from metriclab.storage import replacing
 
@@ -37,20 +38,17 @@ class FitJob:
     output: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in ESTIMATORS:
-            raise unknown("method", self.method, ESTIMATORS)
+        require_choice("method", self.method, ESTIMATORS)
         known = ESTIMATORS[self.method]().get_params()
         for name in self.settings:
             if name == "random_state":
                 raise InputError("random_state follows --seed. Set that instead.")
-            if name not in known:
-                raise unknown(f"{self.method} setting", name, known.keys() - {"random_state"})
+            require_choice(f"{self.method} setting", name, known.keys() - {"random_state"})
         if len(self.columns.targets) > 1 and not self.regression:
             raise InputError(f"{self.method} predicts one column. Give --target once.")
         if not 0 < self.holdout < 1:
             raise InputError(f"--holdout must lie between 0 and 1, not {self.holdout}.")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        require_count("--seed", self.seed, 0, 2**32 - 1)
         self._check_paths()
 
     def _check_paths(self) -> None:

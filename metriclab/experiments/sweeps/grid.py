@@ -1,17 +1,17 @@
 """A grid of runs in one folder. Running it again skips what has finished and resumes the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from metriclab.console import say
 from metriclab.errors import InputError
-from metriclab.experiments.launching import Launcher, require_launcher, saying_to
-from metriclab.experiments.planning import Job, plan
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.run import folder_for, run_experiment
-from metriclab.experiments.sweep_folder import SweepFolder
+from metriclab.experiments.sweeps.folder import SweepFolder
+from metriclab.experiments.sweeps.launching import Launcher, WorkerKilled, require_launcher, saying_to
+from metriclab.experiments.sweeps.planning import Job, plan
 from metriclab.runs.config import Config, differences, flatten
 from metriclab.runs.folder import RunFolder
 
@@ -42,15 +42,15 @@ def run_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> Outco
         waiting.sort(key=lambda job: RunFolder(folder.path / job[0]).started)
         announce(folder, jobs, "job")
         logged = launcher.side_by_side(len(waiting)) > 1
-        tasks = [
-            partial(_run_job, folder, name, folder.config_for(draft, name), f"{n}/{len(waiting)}", logged)
-            for n, (name, draft) in enumerate(waiting, 1)
-        ]
-        return Outcome.of(folder, jobs, launcher.run(tasks, folder.path))
+        tasks: dict[str, Callable[[], bool]] = {}
+        for number, (name, draft) in enumerate(waiting, 1):
+            config = folder.config_for(draft, name)
+            tasks[name] = partial(_run_job, folder, name, config, f"{number}/{len(waiting)}", logged)
+        return Outcome.of(folder, jobs, _run_past_kills(launcher, folder, tasks))
 
 
 def folder_of(jobs: Sequence[Job]) -> SweepFolder:
-    return SweepFolder(folder_for(next(job.draft for job in jobs if job.draft).resolve()["run_dir"]))
+    return SweepFolder.at(folder_for(next(job.draft for job in jobs if job.draft).resolve()["run_dir"]))
 
 
 def announce(folder: SweepFolder, jobs: Sequence[Job], noun: str) -> None:
@@ -72,6 +72,20 @@ def _check_folder(folder: SweepFolder, job: Job) -> None:
                 f"{run.path} holds a run that differs from this job in {'; '.join(changes)}. "
                 "Choose another run_dir, or list both values to compare them."
             )
+
+
+def _run_past_kills(
+    launcher: Launcher, folder: SweepFolder, tasks: dict[str, Callable[[], bool]]
+) -> list[bool]:
+    try:
+        return launcher.run(list(tasks.values()), folder.path)
+    except WorkerKilled:
+        # Jobs start in order, so the first ones without a result are those that were running.
+        recorded, running = folder.jobs(), launcher.side_by_side(len(tasks))
+        pending = [name for name in tasks if recorded[name].status == "pending"]
+    for name in pending[:running]:
+        folder.fail(name, "A worker was killed while this job ran, as happens when memory runs out.")
+    return [False, *_run_past_kills(launcher, folder, {name: tasks[name] for name in pending[running:]})]
 
 
 def _run_job(folder: SweepFolder, name: str, config: Config, position: str, logged: bool) -> bool:

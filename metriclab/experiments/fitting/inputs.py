@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from sklearn.preprocessing import OneHotEncoder
 
-from metriclab.data.tables import Table, read_npz, read_table
+from metriclab.data.npz import read_npz
+from metriclab.data.tables import Table, read_table
 from metriclab.errors import InputError
 
 MAX_CATEGORIES = 100

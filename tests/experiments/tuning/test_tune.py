@@ -9,11 +9,11 @@ import pytest
 from metriclab.choices import config_groups
 from metriclab.cli.main import main
 from metriclab.errors import RunError
-from metriclab.experiments import trials
 from metriclab.experiments.config import compose_config, compose_draft
-from metriclab.experiments.experiment_file import write_experiment
 from metriclab.experiments.recipe import Recipe
-from metriclab.experiments.spaces import Choice, Range, space_of, split_ranges
+from metriclab.experiments.tuning import trials
+from metriclab.experiments.tuning.experiment_file import write_experiment
+from metriclab.experiments.tuning.spaces import Choice, Range, space_of, split_ranges
 from metriclab.runs.config import differences, flatten
 from metriclab.runs.folder import RunFolder
 

@@ -12,16 +12,16 @@ from metriclab.console import say
 from metriclab.errors import InputError, unknown
 from metriclab.experiments.components import take
 from metriclab.experiments.config import Draft
-from metriclab.experiments.experiment_file import write_experiment
-from metriclab.experiments.launching import Launcher, require_launcher, saying_to
 from metriclab.experiments.overrides import key_of
-from metriclab.experiments.planning import Job, plan
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.run import run_experiment
-from metriclab.experiments.spaces import Choice, space_of, split_ranges
-from metriclab.experiments.sweep import Outcome, announce, folder_of
-from metriclab.experiments.sweep_folder import SweepFolder
-from metriclab.experiments.trials import Search, TuneSettings, as_words
+from metriclab.experiments.sweeps.folder import SweepFolder
+from metriclab.experiments.sweeps.grid import Outcome, announce, folder_of
+from metriclab.experiments.sweeps.launching import Launcher, require_launcher, saying_to
+from metriclab.experiments.sweeps.planning import Job, plan
+from metriclab.experiments.tuning.experiment_file import write_experiment
+from metriclab.experiments.tuning.spaces import Choice, space_of, split_ranges
+from metriclab.experiments.tuning.trials import Search, TuneSettings, as_words
 from metriclab.runs.config import Config, flatten
 from metriclab.runs.folder import RunFolder
 

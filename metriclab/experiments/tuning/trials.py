@@ -16,12 +16,13 @@ from metriclab.console import say
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.config import Draft
 from metriclab.experiments.experiment import Experiment
-from metriclab.experiments.launching import saying_to
-from metriclab.experiments.pruning import Pruner, median_rule
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.run import run_experiment
-from metriclab.experiments.spaces import Range, Space
-from metriclab.experiments.sweep_folder import SweepFolder, explain
+from metriclab.experiments.sweeps.folder import SweepFolder, explain
+from metriclab.experiments.sweeps.launching import saying_to
+from metriclab.experiments.tuning.pruning import Pruner, median_rule
+from metriclab.experiments.tuning.spaces import Range, Space
+from metriclab.ranges import require_within
 from metriclab.reports.naming import as_typed
 from metriclab.runs.config import Config, decisive, flatten
 from metriclab.runs.folder import RunFolder
@@ -43,8 +44,7 @@ class TuneSettings:
 
     def __post_init__(self) -> None:
         for name in ("trials", "folds", "seeds", "lr_factor", "workers"):
-            if not 1 <= getattr(self, name) <= 10_000:
-                raise InputError(f"tune.{name} must be from 1 to 10,000, not {getattr(self, name)}.")
+            require_within(f"tune.{name}", getattr(self, name), 1, 10_000)
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,8 @@ class Search:
 
     def _prepare(self) -> tuple[Space, dict[str, Any], str]:
         """The whole space, the first trial's values, and the data's fingerprint. Bad data costs no trial."""
-        experiment = Experiment(
-            Recipe(self._config(0, {}, self.settings.folds - 1)), Rank(torch.device("cpu"))
-        )
+        recipe = Recipe(self._config(0, {}, self.settings.folds - 1))
+        experiment = Experiment(recipe, Rank(torch.device("cpu")))
         if experiment.splits.val is None:
             raise InputError("Tuning chooses on validation, so data.val_fraction must be above 0.")
         usual, space, factor = flatten(experiment.settled_config()), self.space, self.settings.lr_factor
@@ -147,9 +146,8 @@ class Search:
                 return study.ask(), lock
             if study.trials[number].state == TrialState.RUNNING:  # its worker may have just finished it
                 study_id = storage.get_study_id_from_name(study.study_name)
-                return optuna.Trial(
-                    study, storage.get_trial_id_from_study_id_trial_number(study_id, number)
-                ), lock
+                trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
+                return optuna.Trial(study, trial_id), lock
             lock.release()
         return None
 

@@ -14,10 +14,10 @@ from filelock import FileLock
 
 from metriclab.choices import BUILT_IN
 from metriclab.cli.main import main
-from metriclab.experiments import sweep
 from metriclab.experiments.config import compose_config
-from metriclab.experiments.launching import Launcher
-from metriclab.experiments.planning import folder_name, plan
+from metriclab.experiments.sweeps import grid
+from metriclab.experiments.sweeps.launching import Launcher
+from metriclab.experiments.sweeps.planning import folder_name, plan
 from metriclab.runs.folder import RunFolder
 
 
@@ -89,8 +89,8 @@ def test_a_job_gives_the_weights_of_the_same_run_alone(small):
 
 def test_a_larger_grid_reuses_finished_jobs_and_a_changed_one_is_refused(small, monkeypatch, capsys):
     assert main(["train", "-m", *small, "loss.margin=0.1,0.3"]) == 0
-    started, run = [], sweep.run_experiment
-    monkeypatch.setattr(sweep, "run_experiment", lambda config: started.append(config["seed"]) or run(config))
+    started, run = [], grid.run_experiment
+    monkeypatch.setattr(grid, "run_experiment", lambda config: started.append(config["seed"]) or run(config))
     assert main(["train", "-m", *small, "loss.margin=0.1,0.3", "seed=0,1"]) == 0
     assert started == [1, 1]
     assert list(statuses().values()) == ["finished"] * 4
@@ -102,10 +102,10 @@ def test_a_larger_grid_reuses_finished_jobs_and_a_changed_one_is_refused(small, 
 
 
 def test_failed_jobs_keep_their_reasons_and_are_tried_again(small, monkeypatch):
-    run = sweep.run_experiment
+    run = grid.run_experiment
     command = ["train", "-m", *small, "seed=0,1"]
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "run_experiment", lambda config: 1 / config["seed"] and run(config))
+        patch.setattr(grid, "run_experiment", lambda config: 1 / config["seed"] and run(config))
         assert main(command) == 1
     assert statuses() == {"seed=0": "failed", "seed=1": "finished"}
     assert "Traceback" in listed()["seed=0"]["reason"]
@@ -122,14 +122,16 @@ def test_an_interrupted_sweep_resumes_its_job(small, monkeypatch, capsys):
         if row["step"] == 3:
             signal.raise_signal(signal.SIGINT)
 
-    run = sweep.run_experiment
+    run = grid.run_experiment
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "run_experiment", lambda config: run(config, [interrupt]))
+        patch.setattr(grid, "run_experiment", lambda config: run(config, [interrupt]))
         with pytest.raises(SystemExit, match="130"):
             main(["train", "-m", *small, "seed=0,1"])
     assert set(statuses().values()) == {"pending"}
-    assert main(["train", "-m", *small, "seed=0,1"]) == 0
+    assert "run_dir=out/seed=0 to go on" in capsys.readouterr().err
+    assert main(["train", "-m", *small, "seed=0,1", "run_dir=out/seed=0"]) == 0
     assert "Resuming after step 3" in capsys.readouterr().err
+    assert statuses() == {"seed=0": "finished", "seed=1": "finished"}
 
 
 @pytest.mark.parametrize(
@@ -190,9 +192,9 @@ def test_an_experiment_file_defines_a_grid_and_typed_values_win(small):
 
 def test_wandb_runs_are_grouped_by_sweep_and_named_for_what_varies(small, monkeypatch):
     loggers = []
-    monkeypatch.setattr(sweep, "run_experiment", lambda config: loggers.append(config["logger"]))
-    sweep.run_sweep([*small, "logger=wandb", "seed=0,1"])
-    sweep.run_sweep([*small, "logger=wandb", "logger.group=mine", "seed=2"])
+    monkeypatch.setattr(grid, "run_experiment", lambda config: loggers.append(config["logger"]))
+    grid.run_sweep([*small, "logger=wandb", "seed=0,1"])
+    grid.run_sweep([*small, "logger=wandb", "logger.group=mine", "seed=2"])
     assert [(logger["group"], logger["name"]) for logger in loggers] == [
         *(("out", "seed=0"), ("out", "seed=1"), ("mine", "seed=2"))
     ]
@@ -224,6 +226,20 @@ def test_joblib_runs_jobs_side_by_side_and_they_die_with_the_sweep(small):
 
     assert main([*command, "hydra.launcher.n_jobs=1"]) == 0
     assert statuses(runs[0].parent) == {"seed=0": "finished", "seed=1": "finished"}
+
+
+def test_a_killed_worker_fails_only_the_jobs_that_were_running(small, monkeypatch):
+    def run_job(folder, name, *_):
+        if name == "seed=0":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif name == "seed=1":
+            time.sleep(60)
+        folder.mark(name, "finished")
+
+    monkeypatch.setattr(grid, "_run_job", run_job)
+    outcome = grid.run_sweep([*small, "seed=0,1,2", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"])
+    assert [job.status for job in outcome.jobs] == ["failed", "failed", "finished"]
+    assert "killed" in outcome.jobs[0].reason and not outcome.bad_input
 
 
 def test_the_command_that_a_wandb_agent_builds(small):

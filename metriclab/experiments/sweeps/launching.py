@@ -4,12 +4,11 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self, TypeVar
@@ -22,6 +21,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.utils import env_override
 from hydra.types import HydraContext
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 from omegaconf import DictConfig, open_dict
 
 from metriclab.choices import BUILT_IN
@@ -29,11 +29,16 @@ from metriclab.console import console
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.config import as_input_errors
 from metriclab.experiments.overrides import key_of, quoted, without_interpolation
-from metriclab.experiments.planning import Job, hydra_settings
+from metriclab.experiments.processes import exit_with
+from metriclab.experiments.sweeps.planning import Job, hydra_settings
 
 Result = TypeVar("Result")
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
+
+
+class WorkerKilled(RunError):
+    """A worker on this machine has died, and joblib has ended the others."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,15 @@ class Launcher:
     def run(self, tasks: Sequence[Callable[[], Result]], folder: Path) -> list[Result]:
         count = self.side_by_side(len(tasks))
         share = max(1, torch.get_num_threads() // max(count, 1))
-        variables = dict.fromkeys(_THREAD_LIMITS if count > 1 else (), share) | dict(
-            self.settings.hydra.job.env_set
-        )
+        limits = dict.fromkeys(_THREAD_LIMITS if count > 1 else (), share)
+        variables = limits | dict(self.settings.hydra.job.env_set)
         with env_override({name: str(value) for name, value in variables.items()}):
             if not tasks or (self.kind == "BasicLauncher" and count == 1):
                 return [task() for task in tasks]
             return self._launch(tasks, folder, count)
 
     def _launch(self, tasks: Sequence[Callable[[], Result]], folder: Path, count: int) -> list[Result]:
-        if self.kind in ("BasicLauncher", "JoblibLauncher") and count > 1:
+        if self.kind in ("BasicLauncher", "JoblibLauncher"):
             tasks = [partial(_as_child_of, os.getpid(), Path.cwd(), task) for task in tasks]
         with _unwinding_on_sigterm():
             try:
@@ -82,7 +86,7 @@ class Launcher:
             except (InputError, OSError):
                 raise
             except Exception as error:  # each launcher has errors of its own
-                raise RunError(
+                raise (WorkerKilled if isinstance(error, TerminatedWorkerError) else RunError)(
                     f"The launcher lost a job: {' '.join(str(error).split())} "
                     f"Run the same command with run_dir={folder} to go on."
                 ) from error
@@ -90,14 +94,10 @@ class Launcher:
     def _through_hydra(self, tasks: Sequence[Callable[[], Result]], folder: Path) -> list[Result]:
         """A multirun over `sweep.yaml`, whose only setting is the number of the task."""
         with initialize_config_dir(str(BUILT_IN), version_base="1.3"), as_input_errors():
-            place = str(folder.resolve())
-            config = deepcopy(self.settings)
-            own = compose("sweep", [f"hydra.sweep.dir={quoted(place)}"], return_hydra_config=True).hydra
+            place, config = folder.resolve(), deepcopy(self.settings)
+            own = compose("sweep", [f"hydra.sweep.dir={quoted(str(place))}"], return_hydra_config=True).hydra
+            own.launcher, own.job.name = config.hydra.launcher, without_interpolation(place.name)
             with open_dict(config):
-                own.launcher, own.job.name = (
-                    config.hydra.launcher,
-                    without_interpolation(folder.resolve().name),
-                )
                 config.hydra = own
             launcher = Plugins.instance().instantiate_launcher(
                 HydraContext(GlobalHydra.instance().config_loader(), Callbacks()),
@@ -141,22 +141,10 @@ def _do_numbered(tasks: Sequence[Callable[[], Result]], config: DictConfig) -> R
 
 
 def _as_child_of(parent: int, folder: Path, task: Callable[[], Result]) -> Result:
-    _exit_with(parent)
+    if os.getpid() != parent:  # with n_jobs=1, joblib runs tasks in place
+        exit_with(parent)
     os.chdir(folder)  # joblib reuses the workers of an earlier sweep, which may have run elsewhere
     return task()
-
-
-@cache
-def _exit_with(parent: int) -> None:
-    """The workers of a killed sweep would otherwise train on, and keep its folders from the next command."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    if os.getpid() != parent:  # joblib runs tasks in place where it cannot start processes
-        threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`metriclab fit`: LMNN and the alternating forests on a table."""

@@ -1,0 +1,1 @@
+"""`metriclab tune`: a sweep whose jobs are searches for each method's best settings."""
