@@ -1,7 +1,7 @@
 defaults:
   - _self_
-  - backbone: resnet18
-  - head: linear
+  - backbone: dinov2_small
+  - head: whitening
   - loss: weighted_triplet
   - miner: auto
   - optimizer: adamw

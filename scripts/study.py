@@ -17,7 +17,13 @@ METHODS = [
     "loss=contrastive,weighted_triplet,lmnn,normalized_softmax",
     "miner=auto,random,semi_hard,stochastic_class",
 ]
-FEATURES = ["backbone=resnet18", "backbone.frozen=true", "data.image_size=128", "trainer.max_steps=300"]
+FEATURES = [
+    "backbone=resnet18",
+    "backbone.frozen=true",
+    "head=linear",
+    "data.image_size=128",
+    "trainer.max_steps=300",
+]
 
 
 def main() -> int:

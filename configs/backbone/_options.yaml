@@ -4,6 +4,6 @@ library: timm
 pretrained: true
 weights: null  # a local file, in place of the download
 frozen: false  # train the head alone
-train_blocks: null  # train only this many of the last blocks
-drop_tokens: 0.0  # the share of a transformer's patches that its trained blocks go without in training
+train_blocks: auto  # how many of the last blocks train: a third of a pretrained transformer's; null: all
+drop_tokens: auto  # the share of a transformer's patches that those blocks go without, in training: a half
 freeze_batch_norm: auto  # frozen, unless the network starts from scratch

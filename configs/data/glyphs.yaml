@@ -4,6 +4,7 @@ defaults:
   - _images@data
   - _self_
   - override /backbone: tiny
+  - override /head: linear
 
 data:
   _target_: metriclab.data.readers.glyphs.read_glyphs

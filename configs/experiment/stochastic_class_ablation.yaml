@@ -2,6 +2,7 @@
 # Random batches, class-level mining, the bank, and fresh features, over three seeds.
 defaults:
   - override /backbone: resnet18
+  - override /head: linear
 
 backbone:
   frozen: true

@@ -1,3 +1,3 @@
-defaults: [linear, _self_]
+defaults: [whitening, _self_]
 
 pooling: max

@@ -2,6 +2,6 @@
 defaults: [linear, _self_]
 
 _target_: metriclab.models.heads.WhiteningHead
-fit_images: null
+fit_images: 2048
 # Times the mean eigenvalue, added to each. Of a list, the best on validation; with no validation, the first.
-shrinkage: [1, 0.01, 0.03, 0.1, 0.3, 3, 10]
+shrinkage: [1, 0.1, 0.3, 3, 10, 100]

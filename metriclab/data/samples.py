@@ -57,9 +57,6 @@ class Samples:
         """The rows at these indices, or under this mask."""
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
-    def typed_groups(self) -> np.ndarray | None:
-        return self.groups
-
     def box(self, row: int) -> Box | None:
         if self.boxes is None or np.isnan(self.boxes[row, 0]):
             return None

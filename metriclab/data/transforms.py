@@ -74,8 +74,8 @@ class Augmentation:
     `crop`, the whole picture for `squash`), so training sees things in the proportions that evaluation does.
     """
 
-    min_area: float = 0.5
-    max_aspect: float = 4 / 3
+    min_area: float = 0.8
+    max_aspect: float = 1.33
     flip: bool = True
 
     def __post_init__(self) -> None:

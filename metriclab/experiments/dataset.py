@@ -11,7 +11,11 @@ from PIL import Image
 from metriclab.data.samples import Samples
 from metriclab.data.splits import Splits, split_samples
 from metriclab.data.transforms import Augmentation, Preprocessing
+from metriclab.errors import InputError
 from metriclab.models.backbone import Backbone
+from metriclab.models.embedder import Encoder, LowerHalf
+
+_MOST_TOKEN_BYTES = 2 * 10**9  # unless the user asks for them
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class DataSettings:
     resize: Literal["crop", "squash"] = "squash"
     augmentation: Augmentation | None = None
     cache_features: bool = True
-    cache_tokens: bool = False
+    cache_tokens: bool | Literal["auto"] = "auto"
     skip_broken: bool = False
 
     def __post_init__(self) -> None:
@@ -47,6 +51,19 @@ class DataSettings:
         unit = 28 if "patch14" in backbone.name else 32
         enough = unit * math.ceil(np.median(sides or [224]) / unit)
         return min(backbone.expects.size, 224, max(enough, 2 * unit))
+
+    def caches_tokens(self, encoder: Encoder | None, images: int) -> bool:
+        """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images."""
+        lower = LowerHalf(encoder) if encoder and encoder.network.cut and self.cache_features else None
+        if self.cache_tokens == "auto":
+            usual = self.augmentation in (None, Augmentation())  # one who changes it wants it
+            return bool(lower and usual and images * lower.bytes_each <= _MOST_TOKEN_BYTES)
+        if self.cache_tokens and lower is None:
+            raise InputError(
+                "data.cache_tokens=true needs data.cache_features=true and a transformer whose first blocks "
+                "do not train, such as backbone=dinov2_small backbone.train_blocks=4."
+            )
+        return self.cache_tokens
 
     def split(self, samples: Samples) -> Splits:
         return split_samples(samples, self.val_fraction, self.test_fraction, self.split_seed, self.fold)

@@ -1,8 +1,6 @@
 """One experiment: its data and model, and the protocol that trains and scores them."""
 
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.start import fit_head, inherit, sample_of
 from metriclab.mining.class_means import point_at_class_means
 from metriclab.models.embedder import Embedder, Head
+from metriclab.models.heads import LinearHead
 from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
@@ -37,7 +36,7 @@ PASSES = 8  # over the training images, when `trainer.max_steps` is `auto`
 class Experiment:
     """Making one reads and checks everything, and writes nothing to the run folder."""
 
-    def __init__(self, recipe: Recipe, rank: Rank) -> None:
+    def __init__(self, recipe: Recipe, rank: Rank, download: bool = True) -> None:
         self.recipe, self.rank = recipe, rank
         data, backbone = recipe.data, recipe.backbone
         check, self.size = recipe.checked
@@ -48,9 +47,9 @@ class Experiment:
         self.labels = encode(self.splits.train.labels)[1]
 
         torch.manual_seed(recipe.run.seed)
-        encoder = (
-            backbone.encoder(recipe.head.pooling, self.size, data.resize) if backbone and self.size else None
-        )
+        encoder = None
+        if backbone and self.size:
+            encoder = backbone.encoder(recipe.head.pooling, self.size, data.resize, download)
         width = encoder.width if encoder else check.samples.vectors.shape[1]  # type: ignore[union-attr]
         self.model = Embedder(encoder, recipe.head.create(width))
         self.inherits_head = False
@@ -63,13 +62,7 @@ class Experiment:
         # What trains is the head alone, on features computed once, or else the whole model on images.
         fine_tunes = backbone is not None and not backbone.frozen
         self.on_features = backbone is None or (backbone.frozen and data.cache_features)
-        if data.cache_tokens:
-            if not (backbone and encoder and backbone.train_blocks and data.cache_features):
-                raise InputError(
-                    "data.cache_tokens keeps what the blocks that do not train give, so it needs "
-                    "backbone.train_blocks and data.cache_features=true."
-                )
-            backbone.require_transformer(encoder, "data.cache_tokens")
+        self.on_tokens = data.caches_tokens(encoder, len(check.samples))
         self.optimizer = recipe.optimizer.settled(
             encoder if fine_tunes else None, bool(backbone and backbone.from_scratch)
         )
@@ -84,12 +77,15 @@ class Experiment:
     def settled_config(self) -> Config:
         """The config, with the value chosen for each `auto` that decides what is learned."""
         config = self.recipe.config
-        chosen = {
-            "data": {"image_size": self.size} if self.size else {},
+        chosen: dict[str, dict] = {
             "head": {"dim": self.model.head.dim},
             "optimizer": {name: getattr(self.optimizer, name) for name in ("lr", "head_lr", "loss_lr")},
             "trainer": {"max_steps": self.max_steps},
         }
+        if self.recipe.backbone and self.model.encoder:
+            blocks, share = self.recipe.backbone.settled(self.model.encoder)
+            chosen["backbone"] = {"train_blocks": blocks, "drop_tokens": share}
+            chosen["data"] = {"image_size": self.size, "cache_tokens": self.on_tokens}
         return config | {section: config[section] | values for section, values in chosen.items()}
 
     def run(self, trainer: Trainer, folder: RunFolder, listeners: Sequence[Listener] = ()) -> None:
@@ -102,7 +98,7 @@ class Experiment:
             model.encoder.network = convert_sync_batchnorm(model.encoder.network)
         model.to(rank.device)
         encoder, data = model.encoder, recipe.data
-        self.cache = FeatureCache(encoder, rank, data.cache_features, data.cache_tokens) if encoder else None
+        self.cache = FeatureCache(encoder, rank, data.cache_features, self.on_tokens) if encoder else None
         scored = [name for name in self.parts if name == "val" or (name != "train" and recipe.run.score_test)]
         features = {name: self._untrained_features(name) for name in ["train"] * self.on_features + scored}
         scorer = Scorer(self.splits, recipe.evaluator, rank, {name: features[name] for name in scored})
@@ -153,6 +149,8 @@ class Experiment:
         # The mean of a network that learns from scratch says nothing of what it will be.
         learns_from_scratch = backbone is not None and backbone.from_scratch and not backbone.frozen
         if kind.fit_images == 0 or (kind.fit_images and learns_from_scratch):
+            if kind.fit_images and type(kind) is not LinearHead:
+                say("The backbone learns from scratch, so the head starts as a random one.")
             return False
         rows = sample_of(self.labels, kind.fit_images)
         features, labels = self._untrained_features("train", rows), torch.from_numpy(self.labels[rows])
@@ -169,7 +167,7 @@ class Experiment:
 
     def _images(self, part: str) -> Inputs:
         assert self.model.encoder is not None and self.cache is not None
-        if self.recipe.data.cache_tokens:
+        if self.on_tokens:
             return self.cache.tokens(self.parts[part], f"Embedding {part} images, untrained")
         return Images(
             self.parts[part].image, self.model.encoder.spec.preprocessing, self.recipe.data.augmentation
@@ -186,7 +184,7 @@ class Experiment:
             model = f"{recipe.backbone.name} at {self.size} px"
             if self.on_features:
                 model += ", frozen (embedded once, so with no augmentation)"
-            if recipe.data.cache_tokens:
+            if self.on_tokens:
                 model += ", on cached tokens (so with no crops or flips)"
         method = ", ".join(
             f"{group}={choices[group]}"
@@ -201,6 +199,4 @@ class Experiment:
 
 def rehearse(recipe: Recipe) -> Experiment:
     """Meet every error that would keep training from starting, but download no weights."""
-    recipe = copy(recipe)
-    recipe.backbone = recipe.backbone and replace(recipe.backbone, pretrained=False)
-    return Experiment(recipe, Rank(torch.device("cpu")))
+    return Experiment(recipe, Rank(torch.device("cpu")), download=False)

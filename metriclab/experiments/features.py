@@ -45,7 +45,7 @@ class FeatureCache:
 
     def tokens(self, samples: Samples, title: str) -> Tokens:
         lower = LowerHalf(self.encoder)
-        size = self.rank.embed(lower, self._images(samples), np.arange(1)).nbytes
+        size = lower.bytes_each
         return Tokens(self._outputs("tokens", lower, lambda: self._images(samples), samples, title, size))
 
     def _images(self, samples: Samples) -> Images:

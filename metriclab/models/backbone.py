@@ -1,5 +1,6 @@
 """Which network a run starts from, with which weights, and how much of it trains."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,7 @@ from metriclab.errors import InputError
 from metriclab.models.embedder import Encoder, EncoderSpec
 from metriclab.models.networks import NETWORKS, Expected, Library
 from metriclab.models.pooling import Pooling
+from metriclab.ranges import require_count, require_within
 
 
 @dataclass(frozen=True)
@@ -20,22 +22,20 @@ class Backbone:
     pretrained: bool = True
     weights: str | None = None
     frozen: bool = False
-    train_blocks: int | None = None
-    drop_tokens: float = 0.0
+    train_blocks: int | Literal["auto"] | None = None
+    drop_tokens: float | Literal["auto"] = 0.0
     freeze_batch_norm: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         NETWORKS[self.library].expects(self.name)
         if self.weights and not Path(self.weights).expanduser().is_file():
             raise InputError(f"backbone.weights: there is no file {self.weights}.")
-        if self.train_blocks is not None and (self.frozen or self.train_blocks < 1):
-            raise InputError(
-                "backbone.train_blocks must be 1 or more, and cannot go with backbone.frozen=true."
-            )
-        if not 0 <= self.drop_tokens < 1 or (self.frozen and self.drop_tokens):
-            raise InputError(
-                "backbone.drop_tokens must be from 0 to below 1, and cannot go with backbone.frozen=true."
-            )
+        if self.train_blocks not in (None, "auto"):
+            require_count("backbone.train_blocks", self.train_blocks)
+        if self.drop_tokens != "auto":
+            require_within("backbone.drop_tokens", self.drop_tokens, 0, 0.95)
+        if self.frozen and {self.train_blocks, self.drop_tokens} - {None, "auto", 0}:
+            raise InputError("backbone.frozen=true cannot go with backbone.train_blocks or drop_tokens.")
 
     @property
     def expects(self) -> Expected:
@@ -45,13 +45,15 @@ class Backbone:
     def from_scratch(self) -> bool:
         return not (self.pretrained or self.weights)
 
-    def encoder(self, pooling: Pooling, size: int, resize: Literal["crop", "squash"]) -> Encoder:
+    def encoder(
+        self, pooling: Pooling, size: int, resize: Literal["crop", "squash"], download: bool = True
+    ) -> Encoder:
         expected = self.expects
         crop = expected.crop_fraction if resize == "crop" else 1.0
         preprocessing = Preprocessing(size, crop, resize, expected.interpolation)
         spec = EncoderSpec(self.library, self.name, pooling, preprocessing, expected.mean, expected.std)
         try:
-            encoder = Encoder(spec, pretrained=self.pretrained and not self.weights)
+            encoder = Encoder(spec, pretrained=download and self.pretrained and not self.weights)
         except InputError:
             raise
         except Exception as error:  # hub clients raise errors of many kinds
@@ -61,11 +63,26 @@ class Backbone:
             ) from error
         if self.weights:
             self._load_file(encoder, Path(self.weights).expanduser())
-        self._freeze(encoder)
-        if self.drop_tokens:
+        blocks, encoder.network.drop_tokens = self.settled(encoder)
+        if encoder.network.drop_tokens:
             self.require_transformer(encoder, "backbone.drop_tokens")
-            encoder.network.drop_tokens = self.drop_tokens
+        self._freeze(encoder, blocks)
         return encoder
+
+    def settled(self, encoder: Encoder) -> tuple[int | None, float]:
+        """`train_blocks` and `drop_tokens`, with a value for each `auto`.
+
+        A pretrained transformer gains most of what it can from its last third, and from half of the patches.
+        """
+        adapts = encoder.network.cut is not None and not (self.frozen or self.from_scratch)
+        blocks = self.train_blocks
+        if blocks == "auto":
+            blocks = math.ceil(len(_blocks(encoder.network.body)) / 3) if adapts else None
+        if self.drop_tokens == "auto":  # the early blocks suffer from the loss of patches
+            return blocks, 0.5 if adapts and blocks and blocks <= len(
+                _blocks(encoder.network.body)
+            ) / 2 else 0.0
+        return blocks, self.drop_tokens
 
     def require_transformer(self, encoder: Encoder, setting: str) -> None:
         if encoder.network.cut is None:
@@ -89,18 +106,18 @@ class Backbone:
                 f"such as {missing[0]}."
             )
 
-    def _freeze(self, encoder: Encoder) -> None:
+    def _freeze(self, encoder: Encoder, train_blocks: int | None) -> None:
         parts = list(encoder.network.modules())
         fixed = parts if self.frozen else []
-        if self.train_blocks:
+        if train_blocks:
             blocks = _blocks(encoder.network.body)
-            if self.train_blocks > len(blocks):
+            if train_blocks > len(blocks):
                 raise InputError(
-                    f"backbone.train_blocks={self.train_blocks}, but {self.name} has {len(blocks)} blocks."
+                    f"backbone.train_blocks={train_blocks}, but {self.name} has {len(blocks)} blocks."
                 )
-            fixed = parts[: parts.index(blocks[-self.train_blocks])]
+            fixed = parts[: parts.index(blocks[-train_blocks])]
             if encoder.network.cut is not None:
-                encoder.network.cut = len(blocks) - self.train_blocks
+                encoder.network.cut = len(blocks) - train_blocks
         if self.freeze_batch_norm is True or (self.freeze_batch_norm == "auto" and not self.from_scratch):
             fixed = fixed + [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
         encoder.fixed = {name for name, part in encoder.network.named_modules() if part in fixed}

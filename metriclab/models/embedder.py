@@ -76,6 +76,12 @@ class LowerHalf(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder.network.lower(self.encoder.normalised(images)).half()
 
+    @property
+    @torch.no_grad()
+    def bytes_each(self) -> int:
+        size = self.encoder.spec.preprocessing.size
+        return self(self.encoder.mean.expand(1, 3, size, size)).nbytes
+
 
 class Head(nn.Module):
     """Features (N × width) to unit embeddings (N × dim), in float32. With no `dim` it only normalises."""

@@ -115,7 +115,7 @@ def _from_tiles(
 @partial(_compiled, parallel=True)
 def _all_to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, shares: int) -> None:
     copies = [transform] * shares  # a parallel loop cannot be handed a tuple of tuples
-    for share in prange(shares):  # type: ignore[attr-defined]
+    for share in prange(shares):
         _to_tiles(pictures, copies[share], tiles, np.int64(share), shares)
 
 
@@ -124,5 +124,5 @@ def _all_from_tiles(
     tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, shares: int
 ) -> None:
     copies = [transform] * shares
-    for share in prange(shares):  # type: ignore[attr-defined]
+    for share in prange(shares):
         _from_tiles(tiles, copies[share], bias, pictures, np.int64(share), shares)

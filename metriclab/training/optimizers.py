@@ -39,7 +39,8 @@ class AdamW:
             usual = 3e-3
         else:  # transformers forget their pretraining at lower rates than convolutional networks do
             convolutional = any(isinstance(part, nn.BatchNorm2d) for part in encoder.modules())
-            usual = 5e-5 if convolutional else 2e-5
+            whole = all(parameter.requires_grad for parameter in encoder.parameters())
+            usual = 5e-5 if convolutional else 2e-5 if whole else 4e-5
         lr = usual * self.rate_factor if self.lr == "auto" else self.lr
         return replace(
             self,

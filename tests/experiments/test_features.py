@@ -12,7 +12,11 @@ from metriclab.data.check import check_samples
 from metriclab.data.readers.folder import read_folder
 from metriclab.errors import InputError
 from metriclab.experiments import features
+from metriclab.experiments.config import compose_config
+from metriclab.experiments.dataset import DataSettings
+from metriclab.experiments.experiment import rehearse
 from metriclab.experiments.features import FeatureCache
+from metriclab.experiments.recipe import Recipe
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import LowerHalf
 from metriclab.models.inputs import Images
@@ -132,3 +136,33 @@ def test_tokens_that_the_disk_cannot_hold_are_refused(train, few_glyphs, monkeyp
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(InputError, match=r"GB free.*data.cache_tokens=false"):
         train(*few_glyphs, *TRANSFORMER, "data.cache_tokens=true")
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        ("", (4, 0.5, True)),
+        ("backbone.train_blocks=null", (None, 0, False)),
+        ("backbone.frozen=true", (None, 0, False)),
+        ("backbone.pretrained=false", (None, 0, False)),
+        ("data.augmentation.min_area=0.5", (4, 0.5, False)),
+        ("data.cache_features=false", (4, 0.5, False)),
+        ("backbone=resnet18", (None, 0, False)),
+    ],
+)
+def test_only_a_pretrained_transformer_trains_in_part_by_default(extra, expected, tmp_path):
+    for number in range(40):
+        draw(tmp_path / str(number % 10) / f"{number}.bmp", number)
+    config = compose_config(["data=folder", f"data.root={tmp_path}", *extra.split()])
+    settled = rehearse(Recipe(config)).settled_config()
+    backbone = settled["backbone"]
+    assert (backbone["train_blocks"], backbone["drop_tokens"], settled["data"]["cache_tokens"]) == expected
+
+
+def test_many_tokens_are_cached_only_on_request():
+    network = Backbone("timm", "test_vit", False, train_blocks=2).encoder("native", 32, "squash")
+    assert DataSettings().caches_tokens(network, 10**6)
+    assert not DataSettings().caches_tokens(network, 10**7)
+    assert DataSettings(cache_tokens=True).caches_tokens(network, 10**7)
+    with pytest.raises(InputError, match="first blocks do not train"):
+        DataSettings(cache_tokens=True).caches_tokens(encoder(), 10)
