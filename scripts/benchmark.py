@@ -19,7 +19,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
-    add("--data", type=Path, required=True, metavar="DIR", help="holds CUB_200_2011/ and tables/")
+    add("--data", type=Path, required=True, metavar="DIR", help="holds CUB_200_2011/, cars196/ and tables/")
     for peer in ("pylmnn", "mlpack"):
         add(f"--{peer}", type=os.path.abspath, metavar="PYTHON", help=f"an interpreter that has {peer}")
     either("--write", type=Path, metavar="PAGE", help="replace these sections' tables in this page")

@@ -103,6 +103,53 @@ def train(
     return log, waits
 
 
+def fine_tune(
+    name: str, size: int, files: list[str], labels: Any, loss: str, rate: float, seconds: float, bf16: bool
+) -> tuple[Callable[[list[str]], np.ndarray], int]:
+    """The usual recipe: the whole network and a random head, with a cosine schedule that fits the time."""
+    import torch
+    from PIL import Image
+    from pytorch_metric_learning import losses, samplers
+    from torchvision import transforms
+
+    began = time.perf_counter()
+    torch.manual_seed(0)
+    np.random.seed(0)  # the sampler draws from it
+    trunk, plain = network(name, size)
+    varied = transforms.Compose(
+        [transforms.RandomResizedCrop(size, (0.8, 1)), transforms.RandomHorizontalFlip(), plain]
+    )
+    head = torch.nn.Linear(width := trunk.num_features, width)
+    model, softmax = torch.nn.Sequential(trunk, head), loss == "softmax"
+    criterion = losses.MultiSimilarityLoss(2, 10, 0.5)
+    if softmax:
+        criterion = losses.NormalizedSoftmaxLoss(int(max(labels)) + 1, width, temperature=0.1)
+    rates = {trunk: rate, head: 10 * rate, criterion: 0.1}
+    groups = [{"params": list(part.parameters()), "peak": peak} for part, peak in rates.items()]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+
+    def batch(paths: list[str], transform: Callable) -> Any:
+        return torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
+
+    order = np.reshape(list(samplers.MPerClassSampler(labels, 2 if softmax else 4, 32, 10**5)), (-1, 32))
+    steps = 0
+    while (done := (time.perf_counter() - began) / seconds) < 1:
+        rows, steps = order[steps], steps + 1
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * min(20 * done, (1 + np.cos(np.pi * done)) / 2)
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            embeddings = model(batch([files[row] for row in rows], varied)).float()
+        optimizer.zero_grad()
+        criterion(embeddings, torch.as_tensor(labels[rows])).backward()
+        optimizer.step()
+
+    @torch.no_grad()
+    def embed(paths: list[str]) -> np.ndarray:
+        return np.vstack([model.eval()(batch(paths[at : at + 16], plain)) for at in range(0, len(paths), 16)])
+
+    return embed, steps
+
+
 def watched(batches: Any, waits: list[float]) -> Any:
     asked = time.perf_counter()
     for batch in batches:

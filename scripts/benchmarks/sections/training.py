@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -17,6 +17,7 @@ from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
 from metriclab.models.precision import compute_dtype
 from metriclab.runs.folder import RunFolder
+from metriclab.training.heap import memory_reused
 from metriclab.training.loader import BatchStream
 from metriclab.training.settings import TrainerSettings
 
@@ -30,22 +31,29 @@ data.augmentation.min_area=1 data.augmentation.max_aspect=1 data.augmentation.fl
 backbone=timm backbone.frozen=false backbone.train_blocks=null backbone.freeze_batch_norm=true
 backbone.drop_tokens=0 data.cache_tokens=false
 head=linear head.pooling=native head.dim=auto head.frozen=false head.fit_images=0
-loss=weighted_triplet loss.margin=0.1 miner=semi_hard miner.margin=0.1 per_class=4 memory=0 seed=0
+loss=weighted_triplet loss.margin=0.1 per_class=4 memory=0 seed=0
 optimizer=adamw optimizer.lr=2e-5 trainer.precision=auto trainer.val_every=1000
 trainer.checkpoint_minutes=99"""
+SEMI_HARD = "miner=semi_hard miner.margin=0.1"
 
 
-def overrides(name: str, size: int, folder: Path, batch: int, steps: int, lap: int) -> list[str]:
+def overrides(name: str, size: int, folder: Path, batch: int, steps: int, lap: int, miner: str) -> list[str]:
     run = tempfile.mkdtemp(dir=folder.parent)
     own = f"backbone.name={name} data.image_size={size} batch_size={batch} trainer.max_steps={steps}"
-    return [*f"{PINNED} {own} trainer.log_every={lap}".split(), f"data.root={folder}", f"run_dir={run}"]
+    return [
+        *f"{PINNED} {miner} {own} trainer.log_every={lap}".split(),
+        f"data.root={folder}",
+        f"run_dir={run}",
+    ]
 
 
 class Enough(Exception):
     """Ends a run before its last step, which also checks and saves the model."""
 
 
-def ours(name: str, size: int, folder: Path, batch: int, steps: int, lap: int) -> tuple[list, list[float]]:
+def ours(
+    name: str, size: int, folder: Path, batch: int, steps: int, lap: int, miner: str = SEMI_HARD
+) -> tuple[list, list[float]]:
     """What `peers.train` returns, from the very function that `metriclab train` calls."""
     log, waits, batches = [], [], BatchStream.__iter__
 
@@ -57,7 +65,7 @@ def ours(name: str, size: int, folder: Path, batch: int, steps: int, lap: int) -
 
     watching = patch.object(BatchStream, "__iter__", lambda stream: peers.watched(batches(stream), waits))
     with watching, suppress(Enough):
-        run_experiment(compose_config(overrides(name, size, folder, batch, steps + 1, lap)), [listen])
+        run_experiment(compose_config(overrides(name, size, folder, batch, steps + 1, lap, miner)), [listen])
     return log, waits
 
 
@@ -68,6 +76,11 @@ def theirs(name: str, size: int, folder: Path, batch: int, tuned: bool, steps: i
     bf16 = tuned and compute_dtype("auto", torch.device(trainer.device_type)) == torch.bfloat16
     batches = [choose(step).tolist() for step in range(steps)]
     return name, size, folder, batches, tuned, bf16, trainer.loader_workers, lap
+
+
+def their_run(case: tuple, tuned: bool, steps: int, lap: int) -> tuple:
+    with memory_reused() if tuned else nullcontext():
+        return peers.train(*theirs(*case, tuned, steps, lap))
 
 
 def laps(train: Callable, steps: int, lap: int) -> Timed:
@@ -82,7 +95,7 @@ def run(bench: Bench) -> None:
     console.quiet, gpu = True, bench.use_gpu()
     exact = not gpu and compute_dtype("auto", torch.device("cpu")) == torch.float32
     tolerance, folder = 2e-3 if exact else 0.1, photos(bench, 512)
-    cases, steps, lap = [(RESNET, 128, 64), (DINO, 112, 32)], 3, 1
+    cases, steps, lap = [(RESNET, 128, 64), (DINO, 112, 32)], 5, 1
     if gpu:  # reading the loss stalls a GPU, so that happens once in 10 steps
         cases, steps, lap = [(RESNET, 128, 64), (RESNET, 224, 256), (DINO, 224, 128)], 60, 10
     if bench.quick:
@@ -94,14 +107,20 @@ def run(bench: Bench) -> None:
     for name, size, batch in cases:
         case = name, size, folder, batch
         loops = {
-            title: partial(laps, lambda *at, how=(*case, tuned): peers.train(*theirs(*how, *at)), steps, lap)
+            title: partial(laps, partial(their_run, case, tuned), steps, lap)
             for title, tuned in peers.WAYS.items()
         }
         work = f"A step of {name}, {size} px, batch {batch}"
-        bench.compare(work, partial(laps, partial(ours, *case), steps, lap), loops, check, turns=2, limit=60)
+        bench.compare(work, partial(laps, partial(ours, *case), steps, lap), loops, check, turns=1)
 
     case = *cases[0][:2], folder, cases[0][2]
-    words = overrides(*case, steps, 1)
+    mined, plain = (  # a lap of 5 steps has one refresh of the bank
+        partial(laps, partial(ours, *case, miner=f"miner={name}"), 15, 5)
+        for name in ("stochastic_class", "all")
+    )
+    bench.compare("A step of the first with `stochastic_class`", mined, {"Ours, `all`": plain}, None, turns=1)
+
+    words = overrides(*case, steps, 1, SEMI_HARD)
     curves = RunFolder(Path(words[-1].partition("=")[2])).curves
     own = command("-m", "metriclab", "train", *words, read=lambda _: curves()[1]["train/loss"])
     peer = script(peers.train, *theirs(*case, True, steps, 1), read=lambda answer: answer[0][0][0])
