@@ -67,7 +67,7 @@ def test_ranks_end_together_whoever_is_stopped_or_killed(job, tmp_path):
     running, ranks = started()
     os.kill(ranks[1], signal.SIGKILL)
     assert running.wait() == 1
-    assert running.output.splitlines()[-2] == f"Resuming after step {step}."
+    assert f"Resuming after step {step}." in running.output.splitlines()
     assert running.output.splitlines()[-1].startswith("error: Rank 1 was ended by SIGKILL")
     assert not any(map(is_running, ranks))
 

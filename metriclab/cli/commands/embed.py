@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="RUN", help="a finished run's folder, or an index")
     add("images", metavar="IMAGES", help="a folder or a CSV")
-    add("-o", "--output", required=True, metavar="OUT.npz")
+    add("-o", "--output", required=True, metavar="OUT.npz", help="gets embeddings, labels and paths")
     add("--skip-broken", action="store_true", help="leave out images that cannot be read, and name them")
     add_hardware_arguments(parser)
 

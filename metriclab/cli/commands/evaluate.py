@@ -106,7 +106,7 @@ def _embed(args: argparse.Namespace) -> list["Samples"]:
 
 
 def _arguments(samples: "Samples", names: tuple[str, ...], ignore_groups: bool) -> dict[str, Any]:
-    groups = None if ignore_groups else samples.typed_groups()
+    groups = None if ignore_groups else samples.groups
     return dict(zip(names, (samples.vectors, samples.labels, groups), strict=True))
 
 

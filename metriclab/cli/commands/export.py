@@ -11,7 +11,7 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="RUN", help="a finished run's folder, or an index")
-    parser.add_argument("-o", "--output", required=True, metavar="MODEL.onnx")
+    parser.add_argument("-o", "--output", required=True, metavar="MODEL.onnx", help="the file to write")
 
 
 def run(args: argparse.Namespace) -> int:

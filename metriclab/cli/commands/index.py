@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="RUN", help="a finished run's folder, or an index")
     add("images", nargs="?", metavar="IMAGES", help="a folder, a CSV, or what `metriclab embed` wrote")
-    add("-o", "--output", metavar="INDEX")
+    add("-o", "--output", metavar="INDEX", help="the index to create, or to bring up to date")
     add("--rebuild", action="store_true", help="start afresh, whatever is at INDEX")
-    add("--prune", action="store_true", help="drop photos even if their drive is away or they are most of it")
+    add("--prune", action="store_true", help="also drop unreachable photos, and allow dropping over half")
     add("--exact-up-to", type=int, metavar="N", help="search more photos approximately (default: 50000)")
     add(
         "--duplicates",

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("index", metavar="INDEX")
+    add("index", metavar="INDEX", help="what `metriclab index` wrote")
     add(
         "photos",
         nargs="+",
