@@ -3,6 +3,7 @@
 defaults:
   - _self_
   - override /backbone: none
+  - override /head: linear
 
 data:
   _target_: metriclab.data.readers.vectors.read_vectors

@@ -1,12 +1,12 @@
 # @package _global_
-# The best that we know for Cars in half an hour of two cores. It caches 3.2 GB.
+# The best that we know for Cars in half an hour of two cores. It caches 2.8 GB.
 defaults:
   - _best
   - override /data: cars
   - _self_
 
 data:
-  image_size: 224
+  image_size: 210
 backbone:
   drop_tokens: 0.5
 head:

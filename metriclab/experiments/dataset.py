@@ -1,6 +1,7 @@
 """From the `data` settings to checked, split samples."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -12,10 +13,10 @@ from metriclab.data.samples import Samples
 from metriclab.data.splits import Splits, split_samples
 from metriclab.data.transforms import Augmentation, Preprocessing
 from metriclab.errors import InputError
+from metriclab.experiments.features import MODEST_BYTES
+from metriclab.experiments.overrides import key_of
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import Encoder, LowerHalf
-
-_MOST_TOKEN_BYTES = 2 * 10**9  # unless the user asks for them
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,15 @@ class DataSettings:
         enough = unit * math.ceil(np.median(sides or [224]) / unit)
         return min(backbone.expects.size, 224, max(enough, 2 * unit))
 
-    def caches_tokens(self, encoder: Encoder | None, images: int) -> bool:
+    def caches_tokens(self, encoder: Encoder | None, images: int, overrides: Sequence[str]) -> bool:
         """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images."""
         lower = LowerHalf(encoder) if encoder and encoder.network.cut and self.cache_features else None
+        typed = any(key_of(override).startswith("data.augmentation.") for override in overrides)
+        augments = self.augmentation is not None and (typed or self.augmentation != Augmentation())
         if self.cache_tokens == "auto":
-            usual = self.augmentation in (None, Augmentation())  # one who changes it wants it
-            return bool(lower and usual and images * lower.bytes_each <= _MOST_TOKEN_BYTES)
+            return bool(lower and not augments and images * lower.bytes_each <= MODEST_BYTES)
+        if self.cache_tokens and augments:
+            raise InputError("Cached tokens cannot be cropped or flipped. Add data.cache_tokens=false.")
         if self.cache_tokens and lower is None:
             raise InputError(
                 "data.cache_tokens=true needs data.cache_features=true and a transformer whose first blocks "

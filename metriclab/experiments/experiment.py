@@ -59,10 +59,10 @@ class Experiment:
             self.notes.append(f"Starting from the {taken} of {run}.")
         self.method = recipe.method(self.labels, self.model.head.dim)
 
-        # What trains is the head alone, on features computed once, or else the whole model on images.
+        # What trains is the head alone, on features computed once, or else the model, on images or tokens.
         fine_tunes = backbone is not None and not backbone.frozen
         self.on_features = backbone is None or (backbone.frozen and data.cache_features)
-        self.on_tokens = data.caches_tokens(encoder, len(check.samples))
+        self.on_tokens = data.caches_tokens(encoder, len(check.samples), recipe.config["overrides"])
         self.optimizer = recipe.optimizer.settled(
             encoder if fine_tunes else None, bool(backbone and backbone.from_scratch)
         )
@@ -107,7 +107,7 @@ class Experiment:
 
         network = Embedder(None, model.head) if self.on_features else model
         inputs = {
-            name: Vectors(features[name]) if self.on_features else self._images(name)
+            name: Vectors(features[name]) if self.on_features else self._inputs(name)
             for name in self.parts
             if name in ("train", *scored)
         }
@@ -137,7 +137,9 @@ class Experiment:
 
     def _training(self, network: Embedder, inputs: Inputs) -> tuple[MetricModule, BatchStream]:
         rank, seed, settings = self.rank, self.recipe.run.seed, self.recipe.trainer
-        workers = 0 if self.on_features and settings.workers == "auto" else settings.loader_workers
+        workers = (
+            0 if not isinstance(inputs, Images) and settings.workers == "auto" else settings.loader_workers
+        )
         embed, labels = partial(rank.embed, network, inputs), torch.from_numpy(self.labels)
         return (
             MetricModule(network, self.method, labels, self.optimizer, self.max_steps, seed, rank),
@@ -152,10 +154,13 @@ class Experiment:
             if kind.fit_images and type(kind) is not LinearHead:
                 say("The backbone learns from scratch, so the head starts as a random one.")
             return False
-        rows = sample_of(self.labels, kind.fit_images)
+        rows, proxies = sample_of(self.labels, kind.fit_images), self.method.loss.proxies
+        if proxies is not None:  # each needs an image of its class
+            classes, firsts = np.unique(self.labels, return_index=True)
+            rows = np.union1d(rows, firsts[~np.isin(classes, self.labels[rows])])
         features, labels = self._untrained_features("train", rows), torch.from_numpy(self.labels[rows])
         fit_head(self.model.head, kind, features, labels, scorer)
-        if (proxies := self.method.loss.proxies) is not None:  # or the first steps would chase random ones
+        if proxies is not None:  # or the first steps would chase random ones
             point_at_class_means(proxies, self.model.head(features.to(self.rank.device)), labels)
         return True
 
@@ -163,12 +168,12 @@ class Experiment:
         samples = self.parts[part].take(rows)
         if self.cache is None:
             return require_usable_start(torch.tensor(samples.vectors, dtype=torch.float32))
-        return require_usable_start(self.cache.features(samples, f"Embedding {part} images, untrained"))
+        return require_usable_start(self.cache.features(samples, part))
 
-    def _images(self, part: str) -> Inputs:
+    def _inputs(self, part: str) -> Inputs:
         assert self.model.encoder is not None and self.cache is not None
-        if self.on_tokens:
-            return self.cache.tokens(self.parts[part], f"Embedding {part} images, untrained")
+        if self.on_tokens and (self.max_steps or part != "train"):
+            return self.cache.tokens(self.parts[part], part)
         return Images(
             self.parts[part].image, self.model.encoder.spec.preprocessing, self.recipe.data.augmentation
         )

@@ -22,8 +22,8 @@ class Backbone:
     pretrained: bool = True
     weights: str | None = None
     frozen: bool = False
-    train_blocks: int | Literal["auto"] | None = None
-    drop_tokens: float | Literal["auto"] = 0.0
+    train_blocks: int | Literal["auto"] | None = "auto"
+    drop_tokens: float | Literal["auto"] = "auto"
     freeze_batch_norm: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
@@ -64,8 +64,11 @@ class Backbone:
         if self.weights:
             self._load_file(encoder, Path(self.weights).expanduser())
         blocks, encoder.network.drop_tokens = self.settled(encoder)
-        if encoder.network.drop_tokens:
-            self.require_transformer(encoder, "backbone.drop_tokens")
+        if encoder.network.drop_tokens and encoder.network.cut is None:
+            raise InputError(
+                "backbone.drop_tokens needs one of timm's plain vision transformers, such as "
+                f"backbone=dinov2_small, and {self.name} is not one."
+            )
         self._freeze(encoder, blocks)
         return encoder
 
@@ -75,21 +78,12 @@ class Backbone:
         A pretrained transformer gains most of what it can from its last third, and from half of the patches.
         """
         adapts = encoder.network.cut is not None and not (self.frozen or self.from_scratch)
-        blocks = self.train_blocks
+        blocks, share, total = self.train_blocks, self.drop_tokens, len(_blocks(encoder.network.body))
         if blocks == "auto":
-            blocks = math.ceil(len(_blocks(encoder.network.body)) / 3) if adapts else None
-        if self.drop_tokens == "auto":  # the early blocks suffer from the loss of patches
-            return blocks, 0.5 if adapts and blocks and blocks <= len(
-                _blocks(encoder.network.body)
-            ) / 2 else 0.0
-        return blocks, self.drop_tokens
-
-    def require_transformer(self, encoder: Encoder, setting: str) -> None:
-        if encoder.network.cut is None:
-            raise InputError(
-                f"{setting} needs one of timm's plain vision transformers, such as backbone=dinov2_small, "
-                f"and {self.name} is not one."
-            )
+            blocks = math.ceil(total / 3) if adapts else None
+        if share == "auto":  # the early blocks suffer from the loss of patches
+            share = 0.5 if adapts and blocks and blocks <= total / 2 else 0.0
+        return blocks, share
 
     def _load_file(self, encoder: Encoder, path: Path) -> None:
         from timm.models import load_state_dict

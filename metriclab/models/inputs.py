@@ -1,8 +1,8 @@
 """A model's inputs by row, and the one loop that embeds them."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -73,13 +73,21 @@ class Images:
 @torch.no_grad()
 def infer(network: nn.Module, batch: Tensor, dtype: torch.dtype) -> Tensor:
     """One forward pass in evaluation mode, which leaves the network's mode as it was."""
-    was_training = network.training
+    # Autocast's cache would hand these gradient-free copies of the weights to the training pass.
+    cast = torch.autocast(batch.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+    with _evaluating(network), cast:
+        return network(batch)
+
+
+@contextmanager
+def _evaluating(network: nn.Module) -> Iterator[None]:
+    if was_training := network.training:  # changing the mode visits every layer, which a query would notice
+        network.eval()
     try:
-        # Autocast's cache would hand these gradient-free copies of the weights to the training pass.
-        with torch.autocast(batch.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            return network.eval()(batch)
+        yield
     finally:
-        network.train(was_training)
+        if was_training:
+            network.train()
 
 
 def embed(
@@ -97,7 +105,7 @@ def embed(
         if len(rows) >= 2 * size * torch.get_num_threads():
             batches = _side_by_side(network, inputs, rows, size)
     done = 0
-    with closing(batches):
+    with _evaluating(network), closing(batches):
         for batch in batches:
             if not done:  # small results kept between large activations would fragment the heap
                 outputs = batch.new_empty(len(rows), *batch.shape[1:])
@@ -120,7 +128,7 @@ def _side_by_side(
     network: nn.Module, inputs: Inputs, rows: np.ndarray, size: int
 ) -> Generator[Tensor, None, None]:
     """Each thread takes whole batches from file to output, so no core waits for another or for Pillow."""
-    threads, was_training = torch.get_num_threads(), network.training
+    threads = torch.get_num_threads()
 
     def work(part: np.ndarray) -> Tensor:
         batch = inputs.load(part)
@@ -129,13 +137,12 @@ def _side_by_side(
 
     pool = ThreadPoolExecutor(threads, initializer=_work_alone)
     try:
-        shortcuts = shortcuts_for(network.eval(), inputs.load(rows[:1]), len(rows), torch.float32)
+        shortcuts = shortcuts_for(network, inputs.load(rows[:1]), len(rows), torch.float32)
         # Equal batches, as many as the threads can share evenly, so that they all finish together.
         yield from pool.map(work, np.array_split(rows, -(-len(rows) // (size * threads)) * threads))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # a worker's choice is also the default for threads yet to start
-        network.train(was_training)
 
 
 def _work_alone() -> None:

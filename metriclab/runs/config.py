@@ -17,6 +17,17 @@ _INCIDENTAL = (
     *("trainer.log_every", "trainer.checkpoint_minutes"),
 )
 NOTES = ("default_miner", "search")  # keys in a component's file that are not its arguments
+# Settings that the first runs on images did not store, with the values that describe those runs.
+ADDED_SINCE = {"backbone.drop_tokens": 0.0, "data.cache_tokens": False}
+
+
+def migrated(stored: Config) -> Config:
+    """A stored config, with the settings that were added after it was written."""
+    if "data.cache_features" in flatten(stored) and stored.get("backbone"):
+        for name, value in ADDED_SINCE.items():
+            section, key = name.split(".")
+            stored[section].setdefault(key, value)
+    return stored
 
 
 def flatten(config: Config, prefix: str = "") -> dict[str, Any]:

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from metriclab.data.npz import write_npz
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
+from metriclab.runs.config import migrated
 from metriclab.storage import replacing, require_format
 
 FORMAT = 1
@@ -68,7 +69,7 @@ class RunFolder:
             raise InputError(f"{path} is damaged: {' '.join(str(error).split())}") from error
         if not isinstance(config, dict):
             raise InputError(f"{path} is damaged: it holds no settings.")
-        return config
+        return migrated(config)
 
     def record(self) -> dict[str, Any]:
         """`run.json`: the run's id, versions, and the fingerprint and sizes of its split."""

@@ -10,6 +10,7 @@ from PIL import Image
 
 from metriclab.data.check import check_samples
 from metriclab.data.readers.folder import read_folder
+from metriclab.data.transforms import Augmentation
 from metriclab.errors import InputError
 from metriclab.experiments import features
 from metriclab.experiments.config import compose_config
@@ -131,11 +132,25 @@ def test_tokens_come_in_parts_and_differ_by_cut(photos, tmp_path, monkeypatch):
     assert len(list((tmp_path / "cache" / "tokens").glob("*/*.pt"))) == 6
 
 
-def test_tokens_that_the_disk_cannot_hold_are_refused(train, few_glyphs, monkeypatch, tmp_path):
+def test_tokens_are_shared_by_poolings_and_by_other_weights_above_the_cut(photos, tmp_path):
+    for pooling in ("native", "gem"):
+        torch.manual_seed(0)
+        network = Backbone("timm", "test_vit", False, train_blocks=2).encoder(pooling, 32, "squash")
+        network.network.body.norm.bias.data += len(pooling)
+        FeatureCache(network, CPU, tokens=True).features(photos(), "")
+    assert [len(list((tmp_path / "cache" / kind).glob("*/*"))) for kind in ("tokens", "features")] == [1, 2]
+
+
+def test_tokens_that_the_disk_cannot_hold_stay_in_memory_or_are_refused(
+    train, few_glyphs, monkeypatch, tmp_path
+):
     monkeypatch.setenv("METRICLAB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    settings = (*few_glyphs, *TRANSFORMER, "data.augmentation=null", "data.cache_tokens=true")
+    assert train(*settings).finished and not list((tmp_path / "cache" / "tokens").glob("*/*"))
+    monkeypatch.setattr(features, "MODEST_BYTES", 2000)
     with pytest.raises(InputError, match=r"GB free.*data.cache_tokens=false"):
-        train(*few_glyphs, *TRANSFORMER, "data.cache_tokens=true")
+        train(*settings)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +161,7 @@ def test_tokens_that_the_disk_cannot_hold_are_refused(train, few_glyphs, monkeyp
         ("backbone.frozen=true", (None, 0, False)),
         ("backbone.pretrained=false", (None, 0, False)),
         ("data.augmentation.min_area=0.5", (4, 0.5, False)),
+        ("data.augmentation.flip=true", (4, 0.5, False)),
         ("data.cache_features=false", (4, 0.5, False)),
         ("backbone=resnet18", (None, 0, False)),
     ],
@@ -161,8 +177,10 @@ def test_only_a_pretrained_transformer_trains_in_part_by_default(extra, expected
 
 def test_many_tokens_are_cached_only_on_request():
     network = Backbone("timm", "test_vit", False, train_blocks=2).encoder("native", 32, "squash")
-    assert DataSettings().caches_tokens(network, 10**6)
-    assert not DataSettings().caches_tokens(network, 10**7)
-    assert DataSettings(cache_tokens=True).caches_tokens(network, 10**7)
+    assert DataSettings().caches_tokens(network, 10**6, [])
+    assert not DataSettings().caches_tokens(network, 10**7, [])
+    assert DataSettings(cache_tokens=True).caches_tokens(network, 10**7, [])
     with pytest.raises(InputError, match="first blocks do not train"):
-        DataSettings(cache_tokens=True).caches_tokens(encoder(), 10)
+        DataSettings(cache_tokens=True).caches_tokens(encoder(), 10, [])
+    with pytest.raises(InputError, match="cannot be cropped"):
+        DataSettings(cache_tokens=True, augmentation=Augmentation(0.3)).caches_tokens(network, 10, [])

@@ -11,7 +11,9 @@ import pytest
 
 from metriclab import evaluate, load
 from metriclab.cli.main import main
+from metriclab.experiments.config import compose_config
 from metriclab.reports.pictures import read_pictures
+from metriclab.runs.config import with_stored_defaults
 from metriclab.runs.folder import RunFolder
 from metriclab.training.checkpoint import load_checkpoint
 
@@ -60,3 +62,10 @@ def test_the_unfinished_run_resumes(capsys):
     assert [row["step"] for row in curves] == [0, 2, 4, 6, 8, 10, 12] and curves[:3] == before[:3]
     optimizer = load_checkpoint(UNFINISHED.checkpoint)["optimizer"]
     assert {int(state["step"]) for state in optimizer["state"].values()} == {12}
+
+
+def test_settings_added_since_say_what_those_runs_did():
+    config = UNFINISHED.config()
+    assert (config["backbone"]["drop_tokens"], config["data"]["cache_tokens"]) == (0, False)
+    resumed = with_stored_defaults(config, compose_config(config["overrides"]))
+    assert (resumed["backbone"]["drop_tokens"], resumed["data"]["cache_tokens"]) == (0, False)

@@ -56,3 +56,9 @@ def test_a_torchvision_model_is_exported_in_evaluation_mode(tmp_path, monkeypatc
     )
     export_onnx(Model(Embedder(encoder, Head(encoder.width, None))), tmp_path / "model.onnx")
     assert modes and not any(modes)
+
+
+def test_a_transformer_is_exported_with_its_shortened_last_block(tmp_path):
+    encoder = Backbone("timm", "test_vit", pretrained=False).encoder("native", 32, "squash")
+    assert encoder.network.cut is not None
+    assert export_onnx(Model(Embedder(encoder, Head(encoder.width, 8))), tmp_path / "model.onnx") < 1e-4

@@ -25,6 +25,10 @@ SMALL = [
 ]
 # Every kind of state at once: signatures, the miner's bank, batches chosen ahead, and the memory.
 STATEFUL = ["miner=stochastic_class", "miner.refresh_every=2", "memory=40"]
+TOKENS = [
+    *("backbone=timm", "backbone.name=test_vit", "backbone.pretrained=false", "backbone.train_blocks=2"),
+    *("data.image_size=32", "data.augmentation=null", "data.cache_tokens=true"),
+]
 ENDLESS = ["trainer.max_steps=1000000", "trainer.val_every=1000000"]
 PATIENCE = 300  # seconds; only a hang gets near it
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -12,7 +12,7 @@ from metriclab.runs.model import load_model
 from metriclab.training.checkpoint import load_checkpoint, save_checkpoint
 from metriclab.training.module import MetricModule
 from metriclab.training.supervisor import Supervisor
-from tests.training.jobs import STATEFUL, train, train_until
+from tests.training.jobs import STATEFUL, TOKENS, train, train_until
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -40,6 +40,12 @@ def test_gpu_auto_precision_is_bf16_with_float32_weights(tmp_path, monkeypatch):
     assert {parameter.dtype for parameter in load_model(tmp_path).parameters()} == {torch.float32}
     losses = [row["train/loss"] for row in folder.curves()[1:]]
     assert sum(losses[-20:]) < sum(losses[:20])
+
+
+@pytest.mark.parametrize("precision", ["auto", "16"])
+def test_gpu_trains_on_thinned_tokens(tmp_path, precision):
+    wide = ["backbone.name=vit_small_patch14_dinov2", "data.image_size=56", "backbone.drop_tokens=0.5"]
+    assert_finished_with_whole_curves(train(tmp_path, *GPU, *TOKENS, *wide, f"trainer.precision={precision}"))
 
 
 def test_gpu_fp16_resumes_with_its_loss_scale(tmp_path):

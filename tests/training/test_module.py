@@ -9,7 +9,7 @@ from torch import nn
 from metriclab.models.inputs import Images
 from metriclab.training.checkpoint import load_checkpoint
 from metriclab.training.module import MetricModule
-from tests.training.jobs import STATEFUL, assert_same_run, train, train_until
+from tests.training.jobs import STATEFUL, TOKENS, assert_same_run, train, train_until
 
 
 @pytest.mark.parametrize("lag", [1, 3])
@@ -33,8 +33,9 @@ def test_workers_do_the_loading_and_change_nothing(tmp_path, monkeypatch, lag):
         ["miner=stochastic_class", "miner.features=fresh", "loss=normalized_softmax"],
         ["miner=random", "data.val_fraction=0", "trainer.precision=16"],
         ["backbone.frozen=true", "head=whitening", "loss=margin"],
+        [*TOKENS, "backbone.drop_tokens=0.5", "miner=stochastic_class"],
     ],
-    ids=["fresh features", "random miner in 16 bits", "fitted head on features"],
+    ids=["fresh features", "random miner in 16 bits", "fitted head on features", "thinned tokens"],
 )
 def test_a_crashed_run_resumes_bit_for_bit(tmp_path, capsys, method):
     train(tmp_path / "whole", *method)

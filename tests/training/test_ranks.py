@@ -13,7 +13,7 @@ from metriclab.runs.folder import RunFolder
 from metriclab.training.checkpoint import load_checkpoint
 from metriclab.training.module import MetricModule
 from metriclab.training.settings import TrainerSettings
-from tests.training.jobs import LOOPBACK, STATEFUL, Job, assert_same_run, before, train
+from tests.training.jobs import LOOPBACK, STATEFUL, TOKENS, Job, assert_same_run, before, train
 
 # Adam would hide a wrong scale of the gradients, and BatchNorm sees only a rank's share of the batch.
 PLAIN = ["optimizer=sgd", "optimizer.lr=0.001", "trainer.max_steps=4", "trainer.val_every=2"]
@@ -115,6 +115,20 @@ def test_two_ranks_have_the_weights_and_scores_of_one(one_and_two, method):
     ours, theirs = (np.load(run.embeddings_file("test"))["embeddings"] for run in (one, two))
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert len(theirs) == two.metrics()["test"]["queries"] == (5 if method.startswith("five") else 36)
+
+
+def train_on_tokens():
+    os.environ["METRICLAB_CACHE"] = "cache"  # as on machines that share no disk
+    for run in ("cold", "warm"):
+        train(run, *PLAIN, *TOKENS, "trainer.devices=2")
+
+
+def test_two_ranks_train_on_tokens_as_one_does(tmp_path):
+    as_ranks(2, tmp_path, train_on_tokens)
+    alone = train(tmp_path / "alone", *PLAIN, *TOKENS).curves()[-1]["train/loss"]
+    for run in ("cold", "warm"):
+        assert RunFolder(tmp_path / "0" / run).curves()[-1]["train/loss"] == pytest.approx(alone, rel=1e-2)
+    assert len(list(tmp_path.glob("*/cache/tokens/*/*"))) == 3  # by the first rank, once for each part
 
 
 def test_only_the_first_rank_writes_and_prints(one_and_two):

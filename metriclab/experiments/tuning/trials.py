@@ -24,7 +24,7 @@ from metriclab.experiments.tuning.pruning import Pruner, median_rule
 from metriclab.experiments.tuning.spaces import Range, Space
 from metriclab.ranges import require_within
 from metriclab.reports.naming import as_typed
-from metriclab.runs.config import Config, decisive, flatten
+from metriclab.runs.config import ADDED_SINCE, Config, decisive, flatten
 from metriclab.runs.folder import RunFolder
 from metriclab.spreadsheets import write_csv
 from metriclab.training.ranks import Rank
@@ -195,7 +195,8 @@ class Search:
     def _require_same(self, study: optuna.Study, terms: dict[str, str]) -> None:
         if "terms" not in study.user_attrs and "the data" in terms:
             study.set_user_attr("terms", terms)
-        before = study.user_attrs.get("terms", terms)
+        added = {name: str(value) for name, value in ADDED_SINCE.items() if name in terms}
+        before = added | study.user_attrs.get("terms", terms)
         now = {"the data": before.get("the data")} | terms
         if changes := [
             f"{name}: {before.get(name)} → {now.get(name)}"
