@@ -28,7 +28,7 @@ SIZE = 112
 THEIR_LOSS, THEIR_RATE = "multi_similarity", 2e-5
 OURS = """experiment=cars_best data.cache_tokens=false head.fit_images=768
 backbone.drop_tokens=0.5 batch_size=32 optimizer.lr=6e-5 score_test=false trainer.accelerator=cpu"""
-BUDGETS = 125, 250, 500  # in steps: a new run with each, until one reaches the peer's score
+BUDGETS = 120, 240, 480  # in steps: a new run with each, until one reaches the peer's score
 
 
 def files(samples: Samples) -> list[str]:
