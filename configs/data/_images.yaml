@@ -3,7 +3,7 @@ image_size: auto  # what the backbone expects, up to 224, but no more than the p
 resize: squash  # the whole picture; or crop, for the centre square that the weights were tested on
 skip_broken: false
 cache_features: true  # keep what the untrained backbone gives on disk
-cache_tokens: auto  # keep what a transformer's fixed blocks give too, if under 2 GB; then no crops or flips
+cache_tokens: auto  # keep what a transformer's fixed blocks give too, if under 4 GB; then no crops or flips
 augmentation:
   _target_: metriclab.data.transforms.Augmentation
   min_area: 0.8  # the smallest random crop; long runs can take more

@@ -26,7 +26,7 @@ from metriclab.storage import cache_dir, replacing
 from metriclab.training.ranks import Rank
 
 REVISION = 2  # raise it with any change to decoding, resizing or pooling
-MODEST_BYTES = 2 * 10**9  # of tokens: so many are cached unasked, and can stay in memory if need be
+MODEST_BYTES = 4 * 10**9  # of tokens: so many are cached unasked, and can stay in memory if need be
 _FILE_BYTES = 2**29  # of tokens: no more than this waits in memory, or is lost to a stop
 
 

@@ -35,7 +35,9 @@ def test_the_evaluation_rule_shows_the_right_part(preprocessing, box):
 @pytest.mark.parametrize(("resize", "view"), [("crop", (100, 100)), ("squash", (250, 100))])
 def test_random_crops_keep_near_the_proportions_of_evaluation(resize, view):
     preprocessing, rng = Preprocessing(128, resize=resize), np.random.default_rng(0)
-    boxes = np.array([extent(Augmentation()(ruler(250, 100), preprocessing, rng)) for _ in range(100)])
+    boxes = np.array(
+        [extent(Augmentation(0.5, 4 / 3)(ruler(250, 100), preprocessing, rng)) for _ in range(100)]
+    )
     width, height = ((abs(boxes[:, 2:] - boxes[:, :2]) + 1) / view).T
     assert 0.48 < (width * height).min() < 0.55 < 0.9 < (width * height).max() < 1.03
     assert 0.73 < (width / height).min() < 0.85 < 1.2 < (width / height).max() < 1.37

@@ -23,7 +23,7 @@ from ..harness import Bench, Timed
 from ..inputs import DINO
 
 OPT_IN = True
-SIZE = 112
+SIZE, MISSED = 112, "NOT REACHED: "
 # Both sides' settings were chosen on validation classes.
 THEIR_LOSS, THEIR_RATE = "multi_similarity", 2e-5
 OURS = """experiment=cars_best data.cache_tokens=false head.fit_images=768
@@ -56,7 +56,7 @@ def theirs(train: Samples, test: Samples, seconds: float, bf16: bool) -> Timed:
 
 def check(own: dict, other: dict) -> str:
     told = [f"{each['recall@1']:.1%} / {each['map@r']:.1%} in {each['steps']} steps" for each in (own, other)]
-    return "NOT REACHED: " * (own["map@r"] < other["map@r"]) + " against ".join(told)
+    return MISSED * (own["map@r"] < other["map@r"]) + " against ".join(told)
 
 
 def run(bench: Bench) -> None:
@@ -70,4 +70,7 @@ def run(bench: Bench) -> None:
         result = theirs(splits.train, test, seconds, bf16)
         own = partial(ours, root, test, result.answer["map@r"], budgets)
         result.memory = "not measured"
-        bench.compare(f"Cars, {DINO}, {SIZE} px", own, {name: lambda done=result: done}, check, turns=1)
+        peer = {name: lambda done=result: done}
+        (ratio,) = bench.compare(f"Cars, {DINO}, {SIZE} px", own, peer, check, turns=1)
+        if MISSED in bench.rows[-1]:  # the times are then of different results
+            bench.rows[-1] = bench.rows[-1].replace(f"{ratio:.2f}×", "none")
