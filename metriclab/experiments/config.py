@@ -1,6 +1,6 @@
 """From overrides to a resolved config of plain data, with every mistake named."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import starmap
@@ -16,6 +16,7 @@ from yaml import YAMLError
 from metriclab.choices import BUILT_IN, config_groups
 from metriclab.errors import InputError, unknown
 from metriclab.experiments.overrides import (
+    data_overrides,
     key_of,
     literal_path,
     override_for,
@@ -24,6 +25,17 @@ from metriclab.experiments.overrides import (
     without_interpolation,
 )
 from metriclab.runs.config import Config, flatten
+
+# What other frameworks call our settings, where the spelling is no guide.
+_OTHER_NAMES = {
+    "backbone": ("model", "arch"),
+    "optimizer.lr": ("learning_rate",),
+    "run_dir": ("out", "output", "output_dir"),
+    "trainer.accelerator": ("device",),
+    "trainer.devices": ("gpus",),
+    "trainer.max_steps": ("epochs", "max_epochs", "num_epochs", "steps", "iterations"),
+    "trainer.workers": ("num_workers",),
+}
 
 
 class PairingError(InputError):
@@ -44,7 +56,7 @@ class Draft:
         known, settings = flatten(self.settings), OmegaConf.create(self.settings)
         for key, value in values.items():
             if key not in known:
-                raise unknown("setting", key, _near(key, known))
+                raise _unknown_setting(key, known)
             OmegaConf.update(settings, key, without_interpolation(value), merge=False)
         kept = [item for item in self.overrides if key_of(item) not in values]
         return replace(
@@ -128,7 +140,7 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
     for item in choices:
         group, choice = key_of(item).partition("@")[0], item.partition("=")[2]
         if choice not in groups[group] and not item.startswith("~") and len(values_of(item)) == 1:
-            raise unknown(group, choice, groups[group])
+            raise _unknown_choice(group, choice, groups[group])
     search_path = [f"hydra.searchpath=[{quoted(config_dir.resolve().as_posix())}]"] if config_dir else []
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"), as_input_errors():
         try:
@@ -138,18 +150,28 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
             for item in overrides:
                 key = key_of(item)
                 if item not in choices and not item.startswith(("+", "hydra")) and key not in known:
-                    raise unknown("setting", key, _near(key, [*known, *groups])) from None
+                    raise _unknown_setting(key, [*known, *groups]) from None
             raise
 
 
-def _near(key: str, known: Any) -> list[str]:
-    """The settings to offer in place of `key`: those of its name elsewhere, or of its section, or all."""
+def _unknown_choice(group: str, choice: str, known: list[str]) -> InputError:
+    if group == "data" and (data := data_overrides(choice)):
+        return InputError(f"data= takes the kind of data, not its path. Write {data}")
+    others = " For any of timm's models, write backbone=timm backbone.name=NAME." * (group == "backbone")
+    return InputError(f"{unknown(group, choice, known)}{others}")
+
+
+def _unknown_setting(key: str, known: Iterable[str]) -> InputError:
+    """Offers the settings of this name elsewhere, or else those of its section, or else the nearest."""
     section, _, last = key.rpartition(".")
-    same_name = [name for name in known if name.endswith(f".{last}") and not section]
-    same_section = [name for name in known if section and name.rpartition(".")[0] == section]
-    return [
-        name for name in same_name or same_section or known if "._" not in name and ".search." not in name
-    ]
+    known = [name for name in known if "._" not in name and ".search." not in name]
+    if meant := [
+        name for name in known if last in (name, *_OTHER_NAMES.get(name, ())) or name.endswith(f".{key}")
+    ]:
+        return InputError(f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, meant))}?")
+    if same_section := [name for name in known if section and name.rpartition(".")[0] == section]:
+        return unknown("setting", key, same_section)
+    return InputError(f"{unknown('setting', key, known)} --cfg lists every setting.")
 
 
 def _plain(node: Any) -> Any:

@@ -2,9 +2,12 @@
 
 import json
 import math
+import os
 import re
+import shlex
 from collections.abc import Sequence
 from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -23,22 +26,35 @@ def key_of(override: str) -> str:
 
 def literal_path(override: str) -> str | None:
     """The path that an override sets, as typed. Hydra's grammar would split it at commas, or reject it."""
-    value = override.partition("=")[2]
+    _, equals, value = override.partition("=")
     is_path = key_of(override) in PATH_KEYS or key_of(override).endswith(".matrix")
-    if not is_path or value in ("", "null"):
+    if not (is_path and equals) or value == "null":
         return None
+    if value in ("", "''", '""'):  # as an unset shell variable leaves it; it would mean the current folder
+        raise InputError(f"{key_of(override)} is empty. Write the path right after the = sign.")
     in_quotes = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     return value[1:-1] if in_quotes else value
+
+
+def data_overrides(path: str) -> str | None:
+    """The overrides that train on what lies at `path`, for someone who typed the path alone."""
+    if not os.path.exists(full := os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
+        return None
+    kind = "folder" if Path(full).is_dir() else "vectors" if path.lower().endswith(".npz") else "csv"
+    return f"data={kind} data.root={shlex.quote(path)}"
 
 
 def parse(override: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([override])[0]
     except HydraException as error:
-        raise InputError(
-            f"Cannot read the override '{override}'. Write name=value, and put a value with spaces or "
-            "brackets in quotes: \"name='a (b)'\"."
-        ) from error
+        if data := data_overrides(override):
+            advice = f"To use it as the data, write {data}"
+        elif "=" in override.strip("="):
+            advice = "Put a value with spaces or brackets in quotes: \"name='a (b)'\"."
+        else:
+            advice = "Write name=value, with no space around the sign."
+        raise InputError(f"Cannot read the override '{override}'. {advice}") from error
 
 
 def values_of(override: str) -> list[str]:

@@ -59,6 +59,12 @@ def test_every_choice_composes(choice):
         ("data.root=photos", "add data=folder"),
         ("seed=1,2", "-m"),
         ("lmnn", "name=value"),
+        ("data=folder data.root=", "data.root is empty"),
+        ("init_from=''", "init_from is empty"),
+        ("epochs=3", "Did you mean 'trainer.max_steps'"),
+        ("data.batch_size=3", "Did you mean 'batch_size'"),
+        ("nonsense=3", "--cfg lists"),
+        ("backbone=resnet34", "backbone=timm"),
     ],
 )
 def test_mistakes_are_refused_before_any_data_is_read(overrides, message):
