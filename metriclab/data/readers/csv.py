@@ -28,7 +28,13 @@ def read_csv(
     """
     if box_columns is not None and (isinstance(box_columns, str) or len(box_columns) != 4):
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")
-    table = read_table(root, [path_column, label_column] if require_labels else [path_column])
+    try:
+        table = read_table(root, [path_column, label_column] if require_labels else [path_column])
+    except InputError as error:
+        if "Unknown column" not in str(error):
+            raise
+        settings = ", or set data.path_column and data.label_column" * require_labels
+        raise InputError(f"{error} Name the columns {path_column} and {label_column}{settings}.") from None
     paths = forward_slashes(table.text(path_column, allow_blank=False))
     labels = (
         table.text(label_column, not require_labels) if label_column in table else np.full(len(table), "")
