@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,11 @@ from metriclab.choices import config_groups
 
 if TYPE_CHECKING:
     from metriclab.runs.folder import RunFolder
+
+_SETTINGS = """\
+  data.root=PATH  data.image_size=224  batch_size=64  optimizer.lr=1e-4  trainer.max_steps=1000
+  backbone.frozen=true  trainer.devices=2  trainer.precision=bf16  seed=1  run_dir=PATH
+"""
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,15 +26,22 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
         "--config-dir", "-cd", type=Path, metavar="DIR", help="a folder of your own configs and classes"
     )
     parser.add_argument("--cfg", action="store_true", help="print every setting, and stop")
-    parser.epilog = "choices:\n" + "\n".join(
-        textwrap.fill(
-            ", ".join(choices), 100, initial_indent=f"  {group + '=':<13}", subsequent_indent=" " * 15
+    parser.epilog = (
+        "common settings:\n"
+        + _SETTINGS
+        + "\nchoices:\n"
+        + "\n".join(
+            textwrap.fill(
+                ", ".join(choices), 100, initial_indent=f"  {group + '=':<13}", subsequent_indent=" " * 15
+            )
+            for group, choices in config_groups().items()
         )
-        for group, choices in config_groups().items()
     )
 
 
 def print_run(folder: "RunFolder") -> None:
+    from metriclab.console import say
+
     if os.environ.get("RANK", "0") != "0":
         return
     metrics = folder.metrics()
@@ -44,6 +57,8 @@ def print_run(folder: "RunFolder") -> None:
             advice = "." if metrics["val"]["map@r"] > 0.99 else ": try a lower optimizer.lr."
             kept += f" No step of training beat it on validation{advice}"
     print(f"\nKept {kept}\nRun folder: {folder.path}")
+    run = shlex.quote(str(folder.path))
+    say(f"\nNext: `metriclab report {run}` shows the results, and `metriclab index --help` how to search.")
 
 
 def _print_scores(part: str, rows: dict[str, dict]) -> None:

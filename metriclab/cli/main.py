@@ -4,16 +4,27 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
-from metriclab.errors import InputError, RunError
+from metriclab.errors import InputError, RunError, unknown
 
 # The modules of `metriclab.cli.commands`, in the order in which a user meets them.
 COMMANDS = ("train", "check", "report", "tune", "evaluate", "embed", "index", "search", "export", "fit")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="metriclab", description="Train, evaluate and compare embeddings.")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    parser = _Parser(
+        prog="metriclab",
+        description="Train, evaluate and compare embeddings.",
+        epilog="`metriclab COMMAND --help` has examples. `metriclab train` alone needs no data.",
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in COMMANDS:
         command = import_module(f"metriclab.cli.commands.{name}")
         text = command.__doc__ or ""
@@ -24,21 +35,46 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, parser=subparser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    args, rest = parser.parse_known_args(argv)
-    if hasattr(args, "overrides") and not any(word.startswith("-") for word in rest):
-        args.overrides += rest  # argparse ends a list at the first flag
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
-        return args.run(args)
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         return 130
+
+
+def _run(words: list[str]) -> int:
+    if not words or words[0] == "help":
+        words = [*words[1:2], "--help"]
+    if words[0] not in COMMANDS and not words[0].startswith("-"):
+        raise unknown("command", words[0], COMMANDS)
+    parser = build_parser()
+    args, rest = parser.parse_known_args(words)
+    if args.version:
+        from importlib.metadata import version
+
+        print("metriclab", version("metriclab"))
+        return 0
+    parser = getattr(args, "parser", parser)
+    if hasattr(args, "overrides"):
+        for flag in (word for word in rest if word.startswith("-")):
+            parser.error(_as_override(flag, words[words.index(flag) + 1 :]))
+        args.overrides += rest  # argparse ends a list at the first flag
+    elif rest or not hasattr(args, "run"):
+        parser.error(f"unrecognized arguments: {' '.join(rest or words)}")
+    return args.run(args)
+
+
+def _as_override(flag: str, following: list[str]) -> str:
+    """What to tell someone who typed `--batch-size 32`."""
+    name, _, value = flag.lstrip("-").partition("=")
+    if not value and following and "=" not in following[0] and not following[0].startswith("-"):
+        value = following[0]
+    example = f"{name.replace('-', '_')}={value}" if value else "batch_size=32"
+    return f"there is no option {flag.partition('=')[0]}. Settings take no dashes, as in {example}"

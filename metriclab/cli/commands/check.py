@@ -9,6 +9,7 @@ Reports broken and missing files, duplicates across labels or splits, and class 
 import argparse
 
 from metriclab.cli.experiments import add_experiment_arguments
+from metriclab.cli.paths import require_data
 from metriclab.cli.sweeps import print_config
 
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
 
+    require_data(args)
     config = compose_config(args.overrides, args.config_dir)
     if args.cfg:
         print_config(config)

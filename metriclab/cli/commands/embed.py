@@ -8,6 +8,7 @@ Writes `embeddings` (float32, of length 1), `labels` and `paths`, which `metricl
 
 import argparse
 
+from metriclab.cli.paths import require_images, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing
 
 
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_model(args.model)
+    require_images(args.images)
+
     from metriclab.console import say
     from metriclab.serving import load
     from metriclab.serving.outputs import output_file

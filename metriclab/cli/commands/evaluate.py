@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from metriclab.cli.paths import require_images, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing
 from metriclab.errors import InputError
 from metriclab.spreadsheets import write_csv
@@ -84,6 +85,14 @@ def _read(args: argparse.Namespace) -> list["Samples"]:
 
 
 def _embed(args: argparse.Namespace) -> list["Samples"]:
+    if args.source.suffix.lower() == ".npz":
+        raise InputError(
+            f"{args.source} is embedded already. To search other vectors, name them with --gallery."
+        )
+    require_model(args.source)
+    for path in filter(None, (args.images, args.gallery)):
+        require_images(path)
+
     from metriclab.console import say
     from metriclab.data.samples import Samples
     from metriclab.serving import load

@@ -8,6 +8,8 @@ it, and its metadata says how to resize a photo.
 
 import argparse
 
+from metriclab.cli.paths import require_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="RUN", help="a finished run's folder, or an index")
@@ -15,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_model(args.model)
+
     from metriclab.serving import export_onnx, load
 
     distance = export_onnx(load(args.model, "cpu"), args.output)

@@ -12,6 +12,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from metriclab.cli.paths import require_images, require_index, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing, printable
 from metriclab.errors import InputError
 
@@ -51,6 +52,11 @@ def run(args: argparse.Namespace) -> int:
     updates = args.output or args.rebuild or args.prune or args.exact_up_to is not None
     if (args.images or updates) and not (args.images and args.output):
         raise InputError("To make or update an index, give all of: metriclab index RUN IMAGES -o INDEX")
+    if args.images:
+        require_model(args.model)
+        require_images(args.images)
+    else:
+        require_index(args.model)
 
     from metriclab.serving import Index
 

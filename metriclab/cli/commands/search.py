@@ -10,6 +10,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
+from metriclab.cli.paths import existing, require_index
 from metriclab.cli.serving import add_hardware_arguments, printable
 
 if TYPE_CHECKING:
@@ -42,6 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_index(args.index)
+    for photo in args.photos:
+        existing(photo, "photo")
+
     from metriclab.console import say
     from metriclab.serving import Index, picture
     from metriclab.serving.embeddings import is_npz

@@ -11,6 +11,7 @@ The same command with the same run_dir continues an unfinished run or sweep.
 import argparse
 
 from metriclab.cli.experiments import add_experiment_arguments, print_run
+from metriclab.cli.paths import require_data
 from metriclab.cli.sweeps import print_config, print_configs, print_outcome
 
 
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
     from metriclab.experiments.sweeps.planning import defines_sweep, plan
 
+    require_data(args)
     if args.multirun or defines_sweep(args.overrides, args.config_dir):
         if args.cfg:
             print_configs(plan(args.overrides, args.config_dir, "train", lambda job, draft: draft.resolve()))

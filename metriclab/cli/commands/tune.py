@@ -14,6 +14,7 @@ import argparse
 import shlex
 
 from metriclab.cli.experiments import add_experiment_arguments
+from metriclab.cli.paths import require_data
 from metriclab.cli.sweeps import print_configs, print_outcome
 
 
@@ -28,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_data(args)
+
     from metriclab.experiments.tuning.methods import plan_methods, run_tuning
     from metriclab.experiments.tuning.spaces import split_ranges
     from metriclab.experiments.tuning.trials import as_words
