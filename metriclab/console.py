@@ -2,16 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 # Paths and labels are the user's text, so nothing is read as markup.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_said: ContextVar[set[str]] = ContextVar("said")
 
 
 def say(text: str) -> None:
     console.print(text)
+
+
+def say_once(text: str) -> None:
+    """Say `text`, unless it has been said within the present `without_repeats`."""
+    if text not in (said := _said.get(set())):
+        said.add(text)
+        say(text)
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    token = _said.set(set())
+    try:
+        yield
+    finally:
+        _said.reset(token)
 
 
 @contextmanager

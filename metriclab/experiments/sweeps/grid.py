@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from metriclab.console import say
+from metriclab.console import say, without_repeats
 from metriclab.errors import InputError
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.run import folder_for, run_experiment
@@ -36,7 +36,7 @@ def run_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> Outco
     require_launcher(overrides)
     jobs = plan(overrides, config_dir, "train", lambda job, draft: Recipe(draft.resolve()))
     launcher, folder = Launcher.of(jobs, "train"), folder_of(jobs)
-    with folder.enrol(jobs, partial(_check_folder, folder)):
+    with folder.enrol(jobs, partial(_check_folder, folder)), without_repeats():
         waiting = [(job.name, job.draft) for job in jobs if job.draft and job.status == "pending"]
         # A job that takes its process down, as running out of memory can, must not block the rest for ever.
         waiting.sort(key=lambda job: RunFolder(folder.path / job[0]).started)
