@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +34,9 @@ def export_onnx(model: Model, path: str | Path) -> float:
     If the check fails, whatever was at `path` stays.
     """
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise InputError("Export needs three more packages: pip install onnx onnxscript onnxruntime")
+        raise InputError(
+            f"Export needs three more packages: {sys.executable} -m pip install onnx onnxscript onnxruntime"
+        )
     path = output_file(path, ".onnx")
     if sum(weights.nbytes for weights in model.network.state_dict().values()) > _MOST_BYTES:
         raise InputError("This model has over 2 GB of weights, which is more than one ONNX file can hold.")
