@@ -35,7 +35,7 @@ def test_other_column_names(write):
     assert read_csv(path, "file_name", "sku", None).splits is None
     with pytest.raises(InputError, match="Unknown column 'item'"):
         read_csv(path, "file_name", "sku", None, "item")
-    with pytest.raises(InputError, match="Name the columns path and label, or set data.path_column"):
+    with pytest.raises(InputError, match=r"Name the columns path and label, or set data.path_column"):
         read_csv(path)
 
 
