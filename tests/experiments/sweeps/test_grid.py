@@ -156,8 +156,9 @@ def test_mistakes_are_refused_before_anything_is_written(small, overrides, messa
 
 
 def test_data_that_no_job_can_read_is_bad_input(small, capsys):
-    assert main(["train", "-m", *small, "seed=0,1", "data.root=missing.npz"]) == 2
-    assert "missing.npz" in capsys.readouterr().err.splitlines()[-1]
+    Path("empty.npz").touch()
+    assert main(["train", "-m", *small, "seed=0,1", "data.root=empty.npz"]) == 2
+    assert "empty.npz" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_a_launcher_without_a_sweep_is_refused(small, capsys):
