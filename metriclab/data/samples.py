@@ -91,3 +91,15 @@ def encode(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     entries = values.tolist()
     codes = {value: code for code, value in enumerate(sorted(set(entries)))}
     return np.array(list(codes)), np.fromiter(map(codes.__getitem__, entries), np.int64, len(entries))
+
+
+def sample_of(labels: np.ndarray, count: int | None, per_turn: int = 4) -> np.ndarray:
+    """`count` rows, or all, in order. Classes take turns to give a few, which show how a class varies.
+
+    The rows depend on no seed, so that runs share cached features. A larger sample holds each smaller one.
+    """
+    random = np.random.default_rng(0)
+    rows = np.lexsort((random.random(len(labels)), random.permutation(labels.max() + 1)[labels]))
+    _, firsts, classes = np.unique(labels[rows], return_index=True, return_inverse=True)
+    turns = (np.arange(len(rows)) - firsts[classes]) // per_turn
+    return np.sort(rows[np.argsort(turns, kind="stable")[:count]])

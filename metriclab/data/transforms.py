@@ -1,8 +1,8 @@
 """From a picture of any size to the square of pixels that a model takes."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 from PIL import Image
@@ -50,6 +50,10 @@ class Preprocessing:
             raise unknown("resize rule", self.resize, ("crop", "squash"))
         if self.interpolation not in INTERPOLATIONS:
             raise unknown("interpolation", self.interpolation, INTERPOLATIONS)
+
+    def at(self, size: int | None) -> Self:
+        """The same rule at another size, if one is given."""
+        return replace(self, size=size or self.size)
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """RGB picture → uint8, size × size × 3."""

@@ -88,12 +88,13 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     for override in overrides:
         if len(values_of(override)) > 1:
             raise InputError(f"'{override}' lists several values. Add -m to run a job for each.")
-    paths = {key_of(item): path for item in overrides if (path := literal_path(item)) is not None}
+    last = {key_of(item): literal_path(item) for item in overrides}
+    paths = {key: path for key, path in last.items() if path is not None}
     nothing = {f"{group}=null": f"{group}=none" for group, names in groups.items() if "none" in names}
     overrides = typed = [
         nothing.get(item, item)
         for item in overrides
-        if key_of(item) not in paths and item != "experiment=null"
+        if key_of(item) not in paths and literal_path(item) is None and item != "experiment=null"
     ]
 
     composed = compose_hydra(

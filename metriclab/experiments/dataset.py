@@ -17,6 +17,7 @@ from metriclab.experiments.features import MODEST_BYTES
 from metriclab.experiments.overrides import key_of
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import Encoder, LowerHalf
+from metriclab.ranges import require_count
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class DataSettings:
     test_fraction: float = 0.2
     split_seed: int = 0
     fold: int = 0
+    train_images: int | None = None
     image_size: int | Literal["auto"] = "auto"
+    train_size: int | None = None
     resize: Literal["crop", "squash"] = "squash"
     augmentation: Augmentation | None = None
     cache_features: bool = True
@@ -37,6 +40,10 @@ class DataSettings:
     def __post_init__(self) -> None:
         if self.image_size != "auto":
             Preprocessing(self.image_size)  # refuses a size out of range
+        if self.train_images is not None:
+            require_count("data.train_images", self.train_images, least=8)  # of two classes at least
+        if self.train_size is not None:
+            require_count("data.train_size", self.train_size)
 
     def size_for(self, samples: Samples, backbone: Backbone) -> int:
         """The size that the weights expect, up to 224, but no more than the photos have pixels for."""
@@ -53,13 +60,28 @@ class DataSettings:
         enough = unit * math.ceil(np.median(sides or [224]) / unit)
         return min(backbone.expects.size, 224, max(enough, 2 * unit))
 
-    def caches_tokens(self, encoder: Encoder | None, images: int, overrides: Sequence[str]) -> bool:
-        """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images."""
+    def require_train_size(self, encoder: Encoder) -> None:
+        if self.train_size:
+            if self.train_size > (size := encoder.spec.preprocessing.size):
+                raise InputError(
+                    f"data.train_size={self.train_size} is above data.image_size, which is {size}."
+                )
+            encoder.probe(self.train_size, "data.train_size")
+
+    def caches_tokens(
+        self, encoder: Encoder | None, train: int, others: int, overrides: Sequence[str]
+    ) -> bool:
+        """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images.
+
+        `train` and `others` are the numbers of images.
+        """
         lower = LowerHalf(encoder) if encoder and encoder.network.cut and self.cache_features else None
         typed = any(key_of(override).startswith("data.augmentation.") for override in overrides)
         augments = self.augmentation is not None and (typed or self.augmentation != Augmentation())
         if self.cache_tokens == "auto":
-            return bool(lower and not augments and images * lower.bytes_each <= MODEST_BYTES)
+            if lower is None or augments:
+                return False
+            return train * lower.bytes_each(self.train_size) + others * lower.bytes_each() <= MODEST_BYTES
         if self.cache_tokens and augments:
             raise InputError("Cached tokens cannot be cropped or flipped. Add data.cache_tokens=false.")
         if self.cache_tokens and lower is None:

@@ -1,7 +1,8 @@
 """One experiment: its data and model, and the protocol that trains and scores them."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,15 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from metriclab.console import say
-from metriclab.data.samples import encode
+from metriclab.console import say, say_once
+from metriclab.data.samples import encode, sample_of
 from metriclab.errors import InputError
 from metriclab.experiments.dashboards import reporting_to
 from metriclab.experiments.dataset import describe, parts_of
 from metriclab.experiments.features import FeatureCache
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.scoring import Scorer
-from metriclab.experiments.start import fit_head, inherit, sample_of
+from metriclab.experiments.start import fit_head, inherit
 from metriclab.mining.class_means import point_at_class_means
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.heads import LinearHead
@@ -28,7 +29,7 @@ from metriclab.training.health import require_sound, require_usable_start
 from metriclab.training.loader import BatchStream
 from metriclab.training.module import MetricModule, weights_of
 from metriclab.training.ranks import Rank
-from metriclab.training.supervisor import Listener, Supervisor
+from metriclab.training.supervisor import Best, Listener, Scores, Supervisor
 
 PASSES = 8  # over the training images, when `trainer.max_steps` is `auto`
 
@@ -44,12 +45,16 @@ class Experiment:
         self.splits = data.split(check.samples)
         self.parts = parts_of(self.splits)
         self.notes = [*check.warnings(), *describe(self.splits)]
-        self.labels = encode(self.splits.train.labels)[1]
+        if data.train_images and data.train_images < len(train := self.splits.train):
+            self.parts["train"] = train.take(sample_of(encode(train.labels)[1], data.train_images))
+            self.notes.append(f"Training on a sample of {data.train_images:,}.")
+        self.labels = encode(self.parts["train"].labels)[1]
 
         torch.manual_seed(recipe.run.seed)
         encoder = None
         if backbone and self.size:
             encoder = backbone.encoder(recipe.head.pooling, self.size, data.resize, download)
+            data.require_train_size(encoder)
         width = encoder.width if encoder else check.samples.vectors.shape[1]  # type: ignore[union-attr]
         self.model = Embedder(encoder, recipe.head.create(width))
         self.inherits_head = False
@@ -62,10 +67,10 @@ class Experiment:
         # What trains is the head alone, on features computed once, or else the model, on images or tokens.
         fine_tunes = backbone is not None and not backbone.frozen
         self.on_features = backbone is None or (backbone.frozen and data.cache_features)
-        self.on_tokens = data.caches_tokens(encoder, len(check.samples), recipe.config["overrides"])
-        self.optimizer = recipe.optimizer.settled(
-            encoder if fine_tunes else None, bool(backbone and backbone.from_scratch)
-        )
+        held_out = len(check.samples) - len(self.splits.train)
+        self.on_tokens = data.caches_tokens(encoder, len(self.labels), held_out, recipe.config["overrides"])
+        from_scratch = bool(backbone and backbone.from_scratch)
+        self.optimizer = recipe.optimizer.settled(encoder if fine_tunes else None, from_scratch)
         self.max_steps = (
             recipe.trainer.max_steps if recipe.trainer.max_steps != "auto" else self._usual_steps()
         )
@@ -90,15 +95,21 @@ class Experiment:
 
     def run(self, trainer: Trainer, folder: RunFolder, listeners: Sequence[Listener] = ()) -> None:
         recipe, rank, model = self.recipe, self.rank, self.model
-        for line in (*self.notes, self._plan()):
-            say(line)
+        say_once("\n".join(self.notes))
+        say(self._plan())
         if recipe.trainer.sync_batch_norm and model.encoder:
             from timm.layers import convert_sync_batchnorm  # torch's own drops timm's fused activations
 
             model.encoder.network = convert_sync_batchnorm(model.encoder.network)
         model.to(rank.device)
-        encoder, data = model.encoder, recipe.data
-        self.cache = FeatureCache(encoder, rank, data.cache_features, self.on_tokens) if encoder else None
+        self.caches: dict[str, FeatureCache] = {}
+        if model.encoder:
+            cache_at = cache(
+                partial(FeatureCache, model.encoder, rank, recipe.data.cache_features, self.on_tokens)
+            )
+            self.caches = {
+                part: cache_at(recipe.data.train_size if part == "train" else None) for part in self.parts
+            }
         scored = [name for name in self.parts if name == "val" or (name != "train" and recipe.run.score_test)]
         features = {name: self._untrained_features(name) for name in ["train"] * self.on_features + scored}
         scorer = Scorer(self.splits, recipe.evaluator, rank, {name: features[name] for name in scored})
@@ -132,8 +143,28 @@ class Experiment:
                 kept, embeddings = baseline, None
             else:
                 network.load_state_dict(best.weights)
+                if best.step and recipe.backbone and recipe.backbone.blend:
+                    best = self._blend(best, baseline_weights, validate)
                 kept, embeddings = model, {part: embed(part, best.step) for part in scored}
             rank.first_does(lambda: scorer.finish(folder, best, kept, embeddings))
+
+    def _blend(self, best: Best, start: dict[str, Tensor], validate: Callable[[int], Scores] | None) -> Best:
+        """Move the backbone from `best` towards `start`, unless validation finds it no better for that."""
+        assert self.recipe.backbone and self.model.encoder and best.weights
+        for name, weight in self.model.encoder.named_parameters("encoder"):
+            weight.data.lerp_(start[name].to(weight), self.recipe.backbone.blend)
+        if not (validate and best.scores):
+            return best
+        scores = validate(best.step)
+        gain = scores["map@r"] - best.scores["map@r"]
+        outcome = "kept" if gain > 0 else "undone"
+        say(
+            f"The blend with the starting weights is {outcome}: validation MAP@R {100 * scores['map@r']:.1f}."
+        )
+        if gain > 0:
+            return replace(best, scores=scores)
+        self.model.load_state_dict(best.weights)
+        return best
 
     def _training(self, network: Embedder, inputs: Inputs) -> tuple[MetricModule, BatchStream]:
         rank, seed, settings = self.rank, self.recipe.run.seed, self.recipe.trainer
@@ -166,17 +197,14 @@ class Experiment:
 
     def _untrained_features(self, part: str, rows: np.ndarray | slice = slice(None)) -> Tensor:
         samples = self.parts[part].take(rows)
-        if self.cache is None:
+        if not self.caches:
             return require_usable_start(torch.tensor(samples.vectors, dtype=torch.float32))
-        return require_usable_start(self.cache.features(samples, part))
+        return require_usable_start(self.caches[part].features(samples, part))
 
     def _inputs(self, part: str) -> Inputs:
-        assert self.model.encoder is not None and self.cache is not None
         if self.on_tokens and (self.max_steps or part != "train"):
-            return self.cache.tokens(self.parts[part], part)
-        return Images(
-            self.parts[part].image, self.model.encoder.spec.preprocessing, self.recipe.data.augmentation
-        )
+            return self.caches[part].tokens(self.parts[part], part)
+        return Images(self.parts[part].image, self.caches[part].preprocessing, self.recipe.data.augmentation)
 
     def _usual_steps(self) -> int:
         steps = PASSES * len(self.labels) // self.recipe.run.batch_size
@@ -187,6 +215,8 @@ class Experiment:
         model = "A head"
         if recipe.backbone:
             model = f"{recipe.backbone.name} at {self.size} px"
+            if recipe.data.train_size:
+                model += f", trained at {recipe.data.train_size}"
             if self.on_features:
                 model += ", frozen (embedded once, so with no augmentation)"
             if self.on_tokens:

@@ -34,21 +34,30 @@ class FeatureCache:
     """Valid for as long as the encoder keeps the weights that it has now.
 
     With `tokens`, it also keeps what enters the first block that trains, and computes the features from that.
+    With `size`, images have that size in place of the encoder's own.
     """
 
-    def __init__(self, encoder: Encoder, rank: Rank, enabled: bool = True, tokens: bool = False) -> None:
-        self.encoder, self.rank = encoder, rank
-        spec, cut = encoder.spec, encoder.network.cut if tokens else None
+    def __init__(
+        self,
+        encoder: Encoder,
+        rank: Rank,
+        enabled: bool = True,
+        tokens: bool = False,
+        size: int | None = None,
+    ) -> None:
+        self.preprocessing = encoder.spec.preprocessing.at(size)
+        spec, cut = (
+            replace(encoder.spec, preprocessing=self.preprocessing),
+            encoder.network.cut if tokens else None,
+        )
         name = _identity((spec, cut), encoder.state_dict().values(), rank)
         self._features = _Shelf(encoder, rank, cache_dir("features", name) if enabled else None)
         self._tokens = None
         if tokens:
-            lower, fixed = (
-                LowerHalf(encoder),
-                (value for value in encoder.parameters() if not value.requires_grad),
-            )
+            lower = LowerHalf(encoder)
+            fixed = (value for value in encoder.parameters() if not value.requires_grad)
             name = _identity((replace(spec, pooling="native"), cut), fixed, rank)
-            self._tokens = _Shelf(lower, rank, cache_dir("tokens", name), lower.bytes_each)
+            self._tokens = _Shelf(lower, rank, cache_dir("tokens", name), lower.bytes_each(size))
 
     def features(self, samples: Samples, part: str) -> Tensor:
         """N × width, on the CPU."""
@@ -60,7 +69,7 @@ class FeatureCache:
         return Tokens(self._tokens.outputs(samples, lambda: self._images(samples), part))
 
     def _images(self, samples: Samples) -> Images:
-        return Images(samples.image, self.encoder.spec.preprocessing)
+        return Images(samples.image, self.preprocessing)
 
 
 class _Shelf:

@@ -104,6 +104,10 @@ def _say_kept_defaults(asked: Config, used: Config) -> None:
 def _open(folder: RunFolder, experiment: Experiment, fingerprint: str, held: ExitStack) -> bool:
     """Claim the folder for this experiment. False if the experiment has finished there already."""
     config = experiment.settled_config() | {"run_dir": str(folder.path), "release": release()}
+    if (folder.path / "sweep.json").is_file():
+        raise InputError(
+            f"{folder.path} holds a sweep. Add -m to add this run to it, or choose another run_dir."
+        )
     if folder.is_foreign:
         raise InputError(f"{folder.path} is neither a run nor an empty folder. Choose another run_dir.")
     if not folder.finished:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 from metriclab.console import say
@@ -34,18 +33,6 @@ def inherit(model: Embedder, run: Path) -> bool:
     if head_fits:
         model.head.load_state_dict(old.head.state_dict())
     return head_fits
-
-
-def sample_of(labels: np.ndarray, count: int | None) -> np.ndarray:
-    """`count` rows, or all: four from each class in turn, so that they show how a class varies.
-
-    They are the same for every seed, so that runs share cached features.
-    """
-    random = np.random.default_rng(0)
-    rows = np.lexsort((random.random(len(labels)), random.permutation(labels.max() + 1)[labels]))
-    _, firsts, classes = np.unique(labels[rows], return_index=True, return_inverse=True)
-    turns = (np.arange(len(rows)) - firsts[classes]) // 4
-    return np.sort(rows[np.argsort(turns, kind="stable")[:count]])
 
 
 def fit_head(head: Head, kind: LinearHead, features: Tensor, labels: Tensor, scorer: Scorer) -> None:

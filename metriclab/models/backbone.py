@@ -24,6 +24,7 @@ class Backbone:
     frozen: bool = False
     train_blocks: int | Literal["auto"] | None = "auto"
     drop_tokens: float | Literal["auto"] = "auto"
+    blend: float = 0.0
     freeze_batch_norm: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
@@ -34,8 +35,11 @@ class Backbone:
             require_count("backbone.train_blocks", self.train_blocks)
         if self.drop_tokens != "auto":
             require_within("backbone.drop_tokens", self.drop_tokens, 0, 0.95)
-        if self.frozen and {self.train_blocks, self.drop_tokens} - {None, "auto", 0}:
-            raise InputError("backbone.frozen=true cannot go with backbone.train_blocks or drop_tokens.")
+        require_within("backbone.blend", self.blend, 0, 1)
+        if self.frozen and {self.train_blocks, self.drop_tokens, self.blend} - {None, "auto", 0}:
+            raise InputError(
+                "backbone.frozen=true cannot go with backbone.train_blocks, drop_tokens or blend."
+            )
 
     @property
     def expects(self) -> Expected:

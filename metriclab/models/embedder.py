@@ -40,13 +40,7 @@ class Encoder(nn.Module):
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
         self.to(memory_format=torch.channels_last).eval()
-        try:
-            with torch.no_grad():
-                probe = self.network(torch.zeros(1, 3, size, size))
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(
-                f"{spec.name} cannot take {size} px images ({error}). Set data.image_size."
-            ) from error
+        probe = self.probe(size, "data.image_size")
         self.pooling = create_pooling(spec.pooling, probe.shape[-1])
         self.width: int = self.pooling(probe).shape[1]
 
@@ -55,6 +49,16 @@ class Encoder(nn.Module):
         features = self.network.upper(inputs) if inputs.ndim == 3 else self.network(self.normalised(inputs))
         with torch.autocast(inputs.device.type, enabled=False):
             return self.pooling(features.float())
+
+    @torch.no_grad()
+    def probe(self, size: int, setting: str) -> Tensor:
+        """The network's output for a blank image. Refuses a size that it cannot take."""
+        try:
+            return self.network(self.mean.new_zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"{self.spec.name} cannot take {size} px images ({error}). Set {setting}."
+            ) from error
 
     def normalised(self, images: Tensor) -> Tensor:
         return ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
@@ -76,10 +80,9 @@ class LowerHalf(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder.network.lower(self.encoder.normalised(images)).half()
 
-    @property
     @torch.no_grad()
-    def bytes_each(self) -> int:
-        size = self.encoder.spec.preprocessing.size
+    def bytes_each(self, size: int | None = None) -> int:
+        size = self.encoder.spec.preprocessing.at(size).size
         return self(self.encoder.mean.expand(1, 3, size, size)).nbytes
 
 

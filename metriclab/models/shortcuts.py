@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from metriclab.heap import keep_small_blocks
 from metriclab.models import winograd
 
 _INFERENCE_PIXELS = 64 * 224**2  # in all; fewer would not repay preparing the filters
@@ -98,9 +99,7 @@ def shortcuts_for(
     """Shortcuts if they apply, and if `count` inputs like `example`, a batch of one, would repay them."""
     if not example.is_cpu or dtype != torch.float32 or example.ndim != 4:
         return nullcontext()
-    # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise each batch's
-    # activations would come as fresh pages from the system.
-    torch.empty(31 * 2**20, dtype=torch.uint8)
+    keep_small_blocks()
     least = _TRAINING_PIXELS if network.training else _INFERENCE_PIXELS
     return Shortcuts(network, example) if count * example[0, 0].numel() >= least else nullcontext()
 

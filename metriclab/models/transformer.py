@@ -3,6 +3,7 @@
 The lower half turns images into the tokens (N × T × C) that enter block `cut`; the upper half does the rest.
 """
 
+from copy import copy
 from typing import Any
 
 import torch
@@ -28,7 +29,13 @@ def is_plain(body: nn.Module) -> bool:
 
 
 def lower_half(body: Any, images: Tensor, cut: int) -> Tensor:
-    return body.blocks[:cut](body.norm_pre(body.patch_drop(body._pos_embed(body.patch_embed(images)))))
+    if images.shape[2:] == body.patch_embed.img_size:
+        patches = body.patch_embed(images)
+    else:  # timm fits the position embeddings to this grid, if asked; other threads may be using `body`
+        body = copy(body)
+        body.dynamic_img_size = True
+        patches = body.patch_embed.norm(body.patch_embed.proj(images).permute(0, 2, 3, 1))
+    return body.blocks[:cut](body.norm_pre(body.patch_drop(body._pos_embed(patches))))
 
 
 def upper_half(body: Any, tokens: Tensor, cut: int, local: bool, drop: float) -> Tensor:

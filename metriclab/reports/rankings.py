@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from metriclab.data.samples import Samples
+from metriclab.data.samples import Samples, sample_of
 from metriclab.evaluation.metrics import Hits, map_at_r
 from metriclab.evaluation.neighbours import search
 from metriclab.evaluation.space import NEVER, Space
@@ -13,7 +13,7 @@ from metriclab.evaluation.task import Task
 from metriclab.runs.config import Config
 
 _FEWEST_QUERIES = 200
-_PER_TURN = 10
+_PER_TURN = 10  # queries of a class, so that each class in the sample can be judged
 _SORTING = 200  # ranking a pair costs about as much as this many more dimensions
 
 
@@ -29,7 +29,11 @@ class Rankings:
     def of(cls, task: Task, depth: int, products: float) -> Self:
         """Rank as many of the scored queries as about `products` multiplications allow."""
         space, (size, width) = task.space, task.space.gallery.shape
-        queries = _sample(task, max(_FEWEST_QUERIES, int(products / size / (width + _SORTING))))
+        scored = np.flatnonzero(task.relevant)
+        count = max(_FEWEST_QUERIES, int(products / size / (width + _SORTING)))
+        queries = np.random.default_rng(0).permutation(
+            scored[sample_of(task.labels[scored], count, _PER_TURN)]
+        )
         depth = min(depth, size)
         neighbours, scores = np.empty((len(task.labels), depth), np.int64), np.empty(len(task.labels))
 
@@ -48,13 +52,3 @@ def task_of(config: Config, queries: Samples, gallery: Samples | None) -> Task:
     metric = config["evaluator"].get("metric", "cosine")
     vectors, labels, groups = (gallery.vectors, gallery.labels, gallery.groups) if gallery else (None,) * 3
     return Task.of(Space.of(queries.vectors, vectors, metric), queries.labels, labels, queries.groups, groups)
-
-
-def _sample(task: Task, count: int) -> np.ndarray:
-    """Scored queries. Classes take turns to give a few, so that each class in the sample can be judged."""
-    random = np.random.default_rng(0)
-    rows = random.permutation(np.flatnonzero(task.relevant))
-    classes = random.permutation(len(task.classes))[task.labels[rows]]
-    rows, classes = rows[classes.argsort(kind="stable")], np.sort(classes)
-    turns = (np.arange(len(rows)) - classes.searchsorted(classes)) // _PER_TURN
-    return random.permutation(rows[turns.argsort(kind="stable")[:count]])

@@ -17,8 +17,14 @@ _INCIDENTAL = (
     *("trainer.log_every", "trainer.checkpoint_minutes"),
 )
 NOTES = ("default_miner", "search")  # keys in a component's file that are not its arguments
-# Settings that the first runs on images did not store, with the values that describe those runs.
-ADDED_SINCE = {"backbone.drop_tokens": 0.0, "data.cache_tokens": False}
+# Settings that earlier runs on images did not store, with the values that describe those runs.
+ADDED_SINCE = {
+    "backbone.drop_tokens": 0.0,
+    "backbone.blend": 0.0,
+    "data.cache_tokens": False,
+    "data.train_images": None,
+    "data.train_size": None,
+}
 
 
 def migrated(stored: Config) -> Config:

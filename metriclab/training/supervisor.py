@@ -12,11 +12,11 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from metriclab.console import progress_bar, say
+from metriclab.heap import memory_reused
 from metriclab.runs.folder import RunFolder
 from metriclab.training.checkpoint import load_checkpoint, save_checkpoint
 from metriclab.training.curves import Curves
 from metriclab.training.health import Health
-from metriclab.training.heap import memory_reused
 from metriclab.training.loader import BatchStream
 from metriclab.training.module import MetricModule, weights_of
 from metriclab.training.settings import TrainerSettings

@@ -101,3 +101,9 @@ def test_own_config_with_a_built_in_name_is_refused(tmp_path):
     (tmp_path / "loss" / "lmnn.yaml").write_text("margin: 1\n")
     with pytest.raises(InputError, match="name of a built-in"):
         compose_config(["loss=lmnn"], tmp_path)
+
+
+def test_of_two_values_for_a_path_the_last_counts():
+    for first, last, expected in [("a,b.pt", "null", None), ("null", "a,b.pt", "a,b.pt")]:
+        config = compose_config([f"backbone.weights={first}", f"backbone.weights={last}"])
+        assert config["backbone"]["weights"] == expected

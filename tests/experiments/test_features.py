@@ -1,4 +1,5 @@
 import shutil
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from metriclab.experiments.recipe import Recipe
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import LowerHalf
 from metriclab.models.inputs import Images
+from metriclab.runs.model import load_model
 from metriclab.training.ranks import Rank
 
 CPU = Rank(torch.device("cpu"))
@@ -177,10 +179,46 @@ def test_only_a_pretrained_transformer_trains_in_part_by_default(extra, expected
 
 def test_many_tokens_are_cached_only_on_request():
     network = Backbone("timm", "test_vit", False, train_blocks=2).encoder("native", 32, "squash")
-    assert DataSettings().caches_tokens(network, 10**6, [])
-    assert not DataSettings().caches_tokens(network, 10**7, [])
-    assert DataSettings(cache_tokens=True).caches_tokens(network, 10**7, [])
+    assert DataSettings().caches_tokens(network, 10**6, 0, [])
+    assert not DataSettings().caches_tokens(network, 0, 10**7, [])
+    assert DataSettings(cache_tokens=True).caches_tokens(network, 0, 10**7, [])
     with pytest.raises(InputError, match="first blocks do not train"):
-        DataSettings(cache_tokens=True).caches_tokens(encoder(), 10, [])
+        DataSettings(cache_tokens=True).caches_tokens(encoder(), 10, 0, [])
     with pytest.raises(InputError, match="cannot be cropped"):
-        DataSettings(cache_tokens=True, augmentation=Augmentation(0.3)).caches_tokens(network, 10, [])
+        DataSettings(cache_tokens=True, augmentation=Augmentation(0.3)).caches_tokens(network, 10, 0, [])
+
+
+@pytest.mark.parametrize("model", [(), ("backbone.frozen=true",), (*TRANSFORMER, "data.cache_tokens=true")])
+def test_only_training_images_take_the_train_size(model, train, few_glyphs, monkeypatch, tmp_path):
+    monkeypatch.setenv("METRICLAB_CACHE", str(tmp_path / "cache"))
+    sizes, load = defaultdict(set), Images.load
+
+    def watched(self, *args):
+        batch = load(self, *args)
+        sizes[batch.shape[-1]] |= set(self.image.__self__.labels)
+        return batch
+
+    monkeypatch.setattr(Images, "load", watched)
+    small = ("data.train_size=16", "data.augmentation=null", "trainer.workers=0")
+    run = train(*few_glyphs, *model, *small)
+    splits = run.record()["splits"]
+    assert len(sizes[16]) == splits["train"]["classes"] and not sizes[16] & sizes[32]
+    assert len(sizes[32]) == splits["val"]["classes"] + splits["test"]["classes"]
+    assert load_model(run.path).encoder.spec.preprocessing.size == 32
+
+
+@pytest.mark.parametrize(("size", "cause"), [(0, "train_size"), (33, "above"), (8, "cannot take 8 px")])
+def test_a_train_size_that_cannot_serve_is_refused(size, cause, train, few_glyphs):
+    with pytest.raises(InputError, match=cause):
+        train(*few_glyphs, *TRANSFORMER, f"data.train_size={size}")
+
+
+def test_a_sample_of_the_training_images_is_all_that_is_embedded(train, few_glyphs, monkeypatch, tmp_path):
+    monkeypatch.setenv("METRICLAB_CACHE", str(tmp_path / "cache"))
+    settings = (*few_glyphs, *TRANSFORMER, "data.augmentation=null", "data.cache_tokens=true")
+    run = train(*settings, "data.train_images=40")
+    splits, files = run.record()["splits"], (tmp_path / "cache" / "tokens").glob("*/*")
+    held_out = splits["val"]["images"] + splits["test"]["images"]
+    assert sum(len(torch.load(file)["outputs"]) for file in files) == 40 + held_out
+    # The held-out parts are the same, so a report compares it with a run on all images.
+    assert run.record()["fingerprint"] == train(*few_glyphs, "trainer.max_steps=0").record()["fingerprint"]

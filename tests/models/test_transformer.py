@@ -70,3 +70,13 @@ def test_tokens_stand_in_for_their_images_and_depend_on_no_weight_that_trains():
     tokens = LowerHalf(network)(images)
     assert not tokens.requires_grad
     torch.testing.assert_close(network(tokens), network(images), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"reg_tokens": 2, "no_embed_class": True}])
+def test_smaller_images_get_the_tokens_that_timm_gives_at_a_dynamic_size(options):
+    body, dynamic = (vit(**options, dynamic_img_size=flag).float() for flag in (False, True))
+    dynamic.load_state_dict(body.state_dict())
+    images = torch.randn(2, 3, 32, 32)
+    found = transformer.upper_half(body, transformer.lower_half(body, images, 1), 1, False, 0)
+    torch.testing.assert_close(found, dynamic(images), atol=1e-4, rtol=0)
+    assert not body.dynamic_img_size

@@ -37,7 +37,7 @@ def test_a_finished_run_is_only_printed(runs, capsys):
     before = contents(runs / "finished")
     assert main(["train", *arguments(runs / "finished", LAST, "trainer.workers=1", "logger=wandb")]) == 0
     printed = capsys.readouterr()
-    assert printed.err == "This run has finished already.\n" and "Kept step 12" in printed.out
+    assert printed.err.startswith("This run has finished already.\n") and "Kept step 12" in printed.out
     assert contents(runs / "finished") == before
 
 

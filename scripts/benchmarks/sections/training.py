@@ -15,9 +15,9 @@ from metriclab.console import console
 from metriclab.data.batches import ClassBalancedBatches
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
+from metriclab.heap import memory_reused
 from metriclab.models.precision import compute_dtype
 from metriclab.runs.folder import RunFolder
-from metriclab.training.heap import memory_reused
 from metriclab.training.loader import BatchStream
 from metriclab.training.settings import TrainerSettings
 

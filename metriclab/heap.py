@@ -1,11 +1,18 @@
-"""Keeps a step's memory for the next step."""
+"""Keeps a batch's memory for the next batch, where the C library is glibc."""
 
 import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings
+
+
+def keep_small_blocks() -> None:
+    """Once glibc has freed a block this large, it keeps twice as much for reuse. That is enough to embed."""
+    np.empty(31 * 2**20, np.uint8)
 
 
 @contextmanager
