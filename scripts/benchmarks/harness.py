@@ -31,6 +31,10 @@ class Disagreement(Exception):
     """Two sides gave different answers."""
 
 
+class Shortfall(str):
+    """A check's remark that our answer is a lesser one, so that the row gets no ratio."""
+
+
 @dataclass
 class Timed:
     """What a side that reads its own clock returns, and what the harness keeps of each side."""
@@ -90,7 +94,7 @@ class Bench:
         own, *others = results
         ratios = [median_low(other.seconds) / median_low(own.seconds) for other in others]
         rows = [
-            (work, name, own, other, f"{ratio:.2f}×", own.memory, other.memory, remark)
+            (work, name, own, other, _shown(ratio, remark), own.memory, other.memory, remark)
             for name, other, ratio, remark in zip(peers, others, ratios, remarks, strict=True)
         ]
         for cells in rows or [(work, "none", own, "", "", own.memory, "", "")]:
@@ -117,6 +121,10 @@ class Bench:
         before, result = peak(), self._call(side)
         result.memory = result.memory or f"+{max(peak() - before, 0) / 1e6:,.0f}"
         return result
+
+
+def _shown(ratio: float, remark: str) -> str:
+    return "none" if isinstance(remark, Shortfall) else f"{ratio:.2f}×"
 
 
 def _resident_peak() -> int:

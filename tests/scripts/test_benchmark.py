@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from scripts.benchmarks.harness import Absent, Bench, Disagreement, Timed, close, command, no_worse
+from scripts.benchmarks.harness import Absent, Bench, Disagreement, Shortfall, Timed, close, command, no_worse
 from scripts.benchmarks.page import write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
@@ -20,6 +20,11 @@ def test_sides_that_disagree_get_no_row(bench, wrong):
     with pytest.raises(Disagreement, match="Adding: the answers differ"):
         bench.compare("Adding", lambda: [1, 2], {"right": lambda: [1, 2], "wrong": lambda: wrong}, close)
     assert not bench.rows
+
+
+def test_a_lesser_answer_gets_no_ratio(bench):
+    bench.compare("Work", lambda: 1, {"peer": lambda: 2}, lambda *_: Shortfall("too low"))
+    assert "| none |" in bench.rows[0] and "×" not in bench.rows[0]
 
 
 def test_a_far_higher_error_is_a_disagreement():

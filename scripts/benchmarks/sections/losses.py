@@ -97,7 +97,7 @@ def run(bench: Bench) -> None:
             # PML's distance-weighted miner copies the whole matrix once for each class.
             peers = {} if "distance_weighted" in name and batch > 2048 else {"PML": theirs}
             check = partial(same_mean, [ours, theirs], 1 + 512 // batch) if name in RANDOM else same
-            found = bench.compare(f"{name}: {batch} × {dim}", ours, peers, check, limit=1.5)
+            found = bench.compare(f"{name}: {batch} × {dim}", ours, peers, check, turns=11, limit=2)
             ratios += found * (name not in COUNTING)
     summary = f"{geometric_mean(ratios):.2f}× in the geometric mean, and {min(ratios):.2f}× at the least"
     bench.notes.append(f"Without the rows that count triplets: {summary}.")
