@@ -60,13 +60,12 @@ class DataSettings:
         enough = unit * math.ceil(np.median(sides or [224]) / unit)
         return min(backbone.expects.size, 224, max(enough, 2 * unit))
 
-    def require_train_size(self, encoder: Encoder) -> None:
-        if self.train_size:
-            if self.train_size > (size := encoder.spec.preprocessing.size):
-                raise InputError(
-                    f"data.train_size={self.train_size} is above data.image_size, which is {size}."
-                )
-            encoder.probe(self.train_size, "data.train_size")
+    def train_size_for(self, encoder: Encoder) -> int | None:
+        """The size of the training images, if they are to be smaller than the others."""
+        if self.train_size is None or self.train_size >= encoder.spec.preprocessing.size:
+            return None
+        encoder.probe(self.train_size, "data.train_size")
+        return self.train_size
 
     def caches_tokens(
         self, encoder: Encoder | None, train: int, others: int, overrides: Sequence[str]
@@ -81,7 +80,8 @@ class DataSettings:
         if self.cache_tokens == "auto":
             if lower is None or augments:
                 return False
-            return train * lower.bytes_each(self.train_size) + others * lower.bytes_each() <= MODEST_BYTES
+            size = self.train_size_for(lower.encoder)
+            return train * lower.bytes_each(size) + others * lower.bytes_each() <= MODEST_BYTES
         if self.cache_tokens and augments:
             raise InputError("Cached tokens cannot be cropped or flipped. Add data.cache_tokens=false.")
         if self.cache_tokens and lower is None:

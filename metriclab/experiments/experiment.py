@@ -1,7 +1,6 @@
 """One experiment: its data and model, and the protocol that trains and scores them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from metriclab.console import say, say_once
 from metriclab.data.samples import encode, sample_of
 from metriclab.errors import InputError
+from metriclab.experiments.blending import blend
 from metriclab.experiments.dashboards import reporting_to
 from metriclab.experiments.dataset import describe, parts_of
 from metriclab.experiments.features import FeatureCache
@@ -29,7 +29,7 @@ from metriclab.training.health import require_sound, require_usable_start
 from metriclab.training.loader import BatchStream
 from metriclab.training.module import MetricModule, weights_of
 from metriclab.training.ranks import Rank
-from metriclab.training.supervisor import Best, Listener, Scores, Supervisor
+from metriclab.training.supervisor import Listener, Supervisor
 
 PASSES = 8  # over the training images, when `trainer.max_steps` is `auto`
 
@@ -51,10 +51,10 @@ class Experiment:
         self.labels = encode(self.parts["train"].labels)[1]
 
         torch.manual_seed(recipe.run.seed)
-        encoder = None
+        encoder, self.train_size = None, None
         if backbone and self.size:
             encoder = backbone.encoder(recipe.head.pooling, self.size, data.resize, download)
-            data.require_train_size(encoder)
+            self.train_size = data.train_size_for(encoder)
         width = encoder.width if encoder else check.samples.vectors.shape[1]  # type: ignore[union-attr]
         self.model = Embedder(encoder, recipe.head.create(width))
         self.inherits_head = False
@@ -102,14 +102,7 @@ class Experiment:
 
             model.encoder.network = convert_sync_batchnorm(model.encoder.network)
         model.to(rank.device)
-        self.caches: dict[str, FeatureCache] = {}
-        if model.encoder:
-            cache_at = cache(
-                partial(FeatureCache, model.encoder, rank, recipe.data.cache_features, self.on_tokens)
-            )
-            self.caches = {
-                part: cache_at(recipe.data.train_size if part == "train" else None) for part in self.parts
-            }
+        self.caches = self._caches()
         scored = [name for name in self.parts if name == "val" or (name != "train" and recipe.run.score_test)]
         features = {name: self._untrained_features(name) for name in ["train"] * self.on_features + scored}
         scorer = Scorer(self.splits, recipe.evaluator, rank, {name: features[name] for name in scored})
@@ -144,27 +137,16 @@ class Experiment:
             else:
                 network.load_state_dict(best.weights)
                 if best.step and recipe.backbone and recipe.backbone.blend:
-                    best = self._blend(best, baseline_weights, validate)
+                    best = blend(model, best, baseline_weights, recipe.backbone.blend, validate)
                 kept, embeddings = model, {part: embed(part, best.step) for part in scored}
             rank.first_does(lambda: scorer.finish(folder, best, kept, embeddings))
 
-    def _blend(self, best: Best, start: dict[str, Tensor], validate: Callable[[int], Scores] | None) -> Best:
-        """Move the backbone from `best` towards `start`, unless validation finds it no better for that."""
-        assert self.recipe.backbone and self.model.encoder and best.weights
-        for name, weight in self.model.encoder.named_parameters("encoder"):
-            weight.data.lerp_(start[name].to(weight), self.recipe.backbone.blend)
-        if not (validate and best.scores):
-            return best
-        scores = validate(best.step)
-        gain = scores["map@r"] - best.scores["map@r"]
-        outcome = "kept" if gain > 0 else "undone"
-        say(
-            f"The blend with the starting weights is {outcome}: validation MAP@R {100 * scores['map@r']:.1f}."
-        )
-        if gain > 0:
-            return replace(best, scores=scores)
-        self.model.load_state_dict(best.weights)
-        return best
+    def _caches(self) -> dict[str, FeatureCache]:
+        """Each part's cache. Parts of one image size share theirs."""
+        if not (encoder := self.model.encoder):
+            return {}
+        at = cache(partial(FeatureCache, encoder, self.rank, self.recipe.data.cache_features, self.on_tokens))
+        return {part: at(self.train_size if part == "train" else None) for part in self.parts}
 
     def _training(self, network: Embedder, inputs: Inputs) -> tuple[MetricModule, BatchStream]:
         rank, seed, settings = self.rank, self.recipe.run.seed, self.recipe.trainer
@@ -215,8 +197,8 @@ class Experiment:
         model = "A head"
         if recipe.backbone:
             model = f"{recipe.backbone.name} at {self.size} px"
-            if recipe.data.train_size:
-                model += f", trained at {recipe.data.train_size}"
+            if self.train_size:
+                model += f", trained at {self.train_size}"
             if self.on_features:
                 model += ", frozen (embedded once, so with no augmentation)"
             if self.on_tokens:

@@ -207,7 +207,7 @@ def test_only_training_images_take_the_train_size(model, train, few_glyphs, monk
     assert load_model(run.path).encoder.spec.preprocessing.size == 32
 
 
-@pytest.mark.parametrize(("size", "cause"), [(0, "train_size"), (33, "above"), (8, "cannot take 8 px")])
+@pytest.mark.parametrize(("size", "cause"), [(0, "train_size"), (8, "cannot take 8 px")])
 def test_a_train_size_that_cannot_serve_is_refused(size, cause, train, few_glyphs):
     with pytest.raises(InputError, match=cause):
         train(*few_glyphs, *TRANSFORMER, f"data.train_size={size}")

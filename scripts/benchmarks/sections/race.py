@@ -16,33 +16,44 @@ from metriclab.data.samples import Samples, encode
 from metriclab.data.splits import split_samples
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
+from metriclab.models.embedder import LowerHalf
+from metriclab.models.inputs import Images, Tokens, embed
 from metriclab.models.precision import compute_dtype
 
 from .. import peers
-from ..harness import Bench, Timed
+from ..harness import Bench, Shortfall, Timed
 from ..inputs import DINO
 
 OPT_IN = True
-SIZE, MISSED = 112, "NOT REACHED: "
+SIZE, FIXED_BLOCKS = 168, 8
 # Both sides' settings were chosen on validation classes.
 THEIR_LOSS, THEIR_RATE = "multi_similarity", 2e-5
-OURS = """experiment=cars_best data.cache_tokens=false head.fit_images=768
-backbone.drop_tokens=0.5 batch_size=32 optimizer.lr=6e-5 score_test=false trainer.accelerator=cpu"""
-BUDGETS = 120, 240, 480  # in steps: a new run with each, until one reaches the peer's score
+OURS = f"experiment=cars_best data.image_size={SIZE} batch_size=16 score_test=false trainer.accelerator=cpu"
+# Training images and steps: a new run with each, until one reaches the peer's score.
+BUDGETS = (1300, 140), (2000, 220), (3000, 330), (4500, 500)
 
 
 def files(samples: Samples) -> list[str]:
     return [str(samples.root / path) for path in samples.paths]
 
 
-def ours(root: Path, test: Samples, goal: float, budgets: tuple[int, ...]) -> Timed:
-    for steps in budgets:
+def ours(root: Path, test: Samples, goal: float, budgets: tuple[tuple[int, int], ...]) -> Timed:
+    rows, cpu, tokens = np.arange(len(test)), torch.device("cpu"), None
+    for images, steps in budgets:
         with tempfile.TemporaryDirectory() as new, patch.dict("os.environ", METRICLAB_CACHE=f"{new}/cache"):
-            own = f"data.root={root}", f"data.image_size={SIZE}", f"trainer.max_steps={steps}"
+            own = f"data.root={root}", f"data.train_images={images}", f"trainer.max_steps={steps}"
             began = time.perf_counter()
             run = run_experiment(compose_config([*OURS.split(), *own, f"run_dir={new}/run"]))
             seconds = time.perf_counter() - began
-            scores = evaluate(load(run.path, "cpu").embed(files(test)), test.labels) | {"steps": steps}
+            model = load(run.path, "cpu")
+        model.network.encoder.network.cut = FIXED_BLOCKS
+        if tokens is None:  # all tries have the same fixed blocks, which are most of the cost of scoring
+            tokens = embed(
+                LowerHalf(model.network.encoder), Images(test.image, model.preprocessing), rows, cpu
+            )
+        embeddings = embed(model.network, Tokens(tokens.numpy()), rows, cpu)
+        scores = evaluate(embeddings, test.labels) | {"steps": steps}
+        print(f"{told(scores)} on {images:,} images: {seconds:.0f} s", flush=True)
         if scores["map@r"] >= goal:
             break
     return Timed(scores, [seconds])
@@ -50,13 +61,17 @@ def ours(root: Path, test: Samples, goal: float, budgets: tuple[int, ...]) -> Ti
 
 def theirs(train: Samples, test: Samples, seconds: float, bf16: bool) -> Timed:
     data = files(train), encode(train.labels)[1]
-    embed, steps = peers.fine_tune(DINO, SIZE, *data, THEIR_LOSS, THEIR_RATE, seconds, bf16)
-    return Timed(evaluate(embed(files(test)), test.labels) | {"steps": steps}, [seconds])
+    trained, steps = peers.fine_tune(DINO, SIZE, *data, THEIR_LOSS, THEIR_RATE, seconds, bf16)
+    return Timed(evaluate(trained(files(test)), test.labels) | {"steps": steps}, [seconds])
+
+
+def told(scores: dict) -> str:
+    return f"{scores['recall@1']:.1%} / {scores['map@r']:.1%} in {scores['steps']} steps"
 
 
 def check(own: dict, other: dict) -> str:
-    told = [f"{each['recall@1']:.1%} / {each['map@r']:.1%} in {each['steps']} steps" for each in (own, other)]
-    return MISSED * (own["map@r"] < other["map@r"]) + " against ".join(told)
+    both = f"{told(own)} against {told(other)}"
+    return both if own["map@r"] >= other["map@r"] else Shortfall(f"NOT REACHED: {both}")
 
 
 def run(bench: Bench) -> None:
@@ -64,13 +79,12 @@ def run(bench: Bench) -> None:
     splits = split_samples(read_cars(root), val_fraction=0)
     test, seconds, budgets = splits.test, 600, BUDGETS
     if bench.quick:
-        test, seconds, budgets = test.take(np.arange(200)), 3, (1,)
+        test, seconds, budgets = test.take(np.arange(200)), 3, ((64, 1),)
     native = compute_dtype("auto", torch.device("cpu")) == torch.bfloat16
     for name, bf16 in [("PML, usual", False), ("PML, bf16", True)][: 1 + native]:
         result = theirs(splits.train, test, seconds, bf16)
         own = partial(ours, root, test, result.answer["map@r"], budgets)
+        print(f"{name}: {told(result.answer)}", flush=True)
         result.memory = "not measured"
         peer = {name: lambda done=result: done}
-        (ratio,) = bench.compare(f"Cars, {DINO}, {SIZE} px", own, peer, check, turns=1)
-        if MISSED in bench.rows[-1]:  # the times are then of different results
-            bench.rows[-1] = bench.rows[-1].replace(f"{ratio:.2f}×", "none")
+        bench.compare(f"Cars, {DINO}, {SIZE} px", own, peer, check, turns=1)
