@@ -171,6 +171,12 @@ def read_table(path: str | Path, columns: Sequence[str] = ()) -> Table:
     return table
 
 
+def names_in(path: Path, hoped_for: Sequence[str]) -> set[str]:
+    """Those of the columns `hoped_for` that a CSV has."""
+    header = _find_header(list(islice(io.StringIO(read_text(path)), HEADER_WITHIN)), hoped_for)[2]
+    return {name for name in hoped_for if keyword(name) in map(keyword, header)}
+
+
 def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
     """The header's line (from 0), its separator and its cells."""
     wanted = set(map(keyword, columns))

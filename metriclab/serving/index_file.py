@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from metriclab.data.readers.images import COLUMN_SETTINGS, Columns
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
 from metriclab.runs.model import load_model, save_model
@@ -37,6 +38,7 @@ class _Header:
     recall: float | None
     calibrated_on: str
     held_out_labels: dict[str, list[str]]
+    columns: Columns = field(default_factory=dict)
 
 
 class IndexFile:
@@ -79,6 +81,7 @@ class IndexFile:
         (rows, dim), starts = self.cells.vectors.shape, self.cells.starts
         if not (
             0 < rows == len(self.entries)
+            and header.columns.keys() <= set(COLUMN_SETTINGS)
             and 0 < header.probes < len(starts)
             and self.cells.centres.shape == (len(starts) - 1, dim)
             and (starts[0], starts[-1]) == (0, rows)
@@ -110,7 +113,7 @@ class IndexFile:
                 raise InputError(str(error).replace(folder, str(self.path))) from None
         if network.head.dim != self.cells.vectors.shape[1]:
             raise InputError(f"{self.path} is damaged: its model does not fit its vectors.")
-        return Model(network, self._held_out.get, device, precision)
+        return Model(network, self._held_out.get, device, precision, self._header.columns)
 
 
 def write_index(
@@ -132,6 +135,7 @@ def write_index(
         cells.recall,
         calibration.source,
         {part: photos.labels.tolist() for part, photos in held_out.items()},
+        model.columns,
     )
     arrays = {
         "vectors": cells.vectors,

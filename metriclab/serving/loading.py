@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from metriclab.data.readers.images import COLUMN_SETTINGS, Columns
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
@@ -25,7 +26,13 @@ def load(run: str | Path, device: str = "auto", precision: Precision = 32) -> Mo
         return IndexFile(path).model(device, precision)
     if not path.exists():
         raise InputError(f"There is no run folder at {run}.")
-    return Model(load_model(path), partial(_held_out, RunFolder(path)), device, precision)
+    folder = RunFolder(path)
+    return Model(load_model(path), partial(_held_out, folder), device, precision, _columns(folder))
+
+
+def _columns(folder: RunFolder) -> Columns:
+    data = folder.config().get("data", {}) if folder.configured else {}
+    return {key: data[key] for key in COLUMN_SETTINGS if key in data}
 
 
 def _held_out(folder: RunFolder, part: str) -> HeldOut | None:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from metriclab.console import progress_bar
 from metriclab.data.decoding import BrokenImage
-from metriclab.data.readers.images import read_images
+from metriclab.data.readers.images import Columns, read_images
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.transforms import Preprocessing
@@ -47,12 +47,14 @@ class Model:
         held_out: Callable[[str], HeldOut | None] = lambda part: None,
         device: str = "auto",
         precision: Precision = 32,
+        columns: Columns | None = None,
     ) -> None:
         require_choice("precision", str(precision), _PRECISIONS)
         self.device = _device(device)
         self.dtype = compute_dtype(precision, self.device)
         self.network = network.to(self.device).eval()
         self.held_out = held_out  # of "val" or "test", read only when an index is calibrated
+        self.columns = columns or {}  # of the CSV that it was trained on
 
     def __repr__(self) -> str:
         encoder = self.network.encoder
@@ -85,7 +87,7 @@ class Model:
         """
         if self.network.encoder is None:
             return self._project(images)
-        photos = as_photos(images)
+        photos = as_photos(images, self.columns)
         return self.embed_rows(lambda row: photos[row].open(), np.arange(len(photos)))[0]
 
     def embed_collection(self, source: str | Path | Samples, skip_broken: bool = False) -> Embeddings:
@@ -116,7 +118,7 @@ class Model:
             return read_vectors(source)
         if is_npz(source):
             raise InputError(f"This model takes images, and {source} holds vectors. Give a folder or a CSV.")
-        return read_images(source)
+        return read_images(source, self.columns)
 
     def embed_rows(
         self, image: Callable[[int], Image.Image], rows: np.ndarray, skip_broken: bool = False

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from metriclab.data.decoding import open_image, to_rgb
-from metriclab.data.readers.images import read_images
+from metriclab.data.readers.images import Columns, read_images
 from metriclab.errors import InputError
 
 _CHANNELS = (1, 3, 4)
@@ -21,10 +21,10 @@ class Photo(NamedTuple):
     open: Callable[[], Image.Image]
 
 
-def as_photos(given: Any) -> list[Photo]:
+def as_photos(given: Any, columns: Columns | None = None) -> list[Photo]:
     """One path, PIL image, array or tensor, or any number of them. A folder or CSV stands for its images."""
     items = [given] if _is_one(given) else given
-    return [photo for place, item in enumerate(items) for photo in _photos(item, f"image {place}")]
+    return [photo for place, item in enumerate(items) for photo in _photos(item, f"image {place}", columns)]
 
 
 def _is_one(given: Any) -> bool:
@@ -35,7 +35,7 @@ def _is_one(given: Any) -> bool:
     return isinstance(given, str | bytes) or not isinstance(given, Iterable)
 
 
-def _photos(item: Any, name: str) -> Iterator[Photo]:
+def _photos(item: Any, name: str, columns: Columns | None) -> Iterator[Photo]:
     if isinstance(item, Photo):
         yield item
     elif isinstance(item, str | os.PathLike):
@@ -43,7 +43,7 @@ def _photos(item: Any, name: str) -> Iterator[Photo]:
             raise InputError(f"The path of {name} is empty.")
         path = Path(item).expanduser()
         if path.is_dir() or path.suffix.lower() in (".csv", ".tsv"):
-            samples = read_images(path)
+            samples = read_images(path, columns)
             for row, file in enumerate(samples.paths.tolist()):
                 yield Photo(str(samples.root / file), partial(samples.image, row))
         else:

@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.serving import Index, picture
     from metriclab.serving.embeddings import is_npz
     from metriclab.serving.outputs import output_file
+    from metriclab.serving.photos import as_photos
 
     if args.picture:
         output_file(args.picture, *picture.SUFFIXES, inputs=args.photos)
@@ -60,7 +61,8 @@ def run(args: argparse.Namespace) -> int:
         queries, args.k, false_match_rate=args.false_match_rate, threshold=args.threshold, exact=args.exact
     )
     if args.picture:
-        picture.save_picture(results, args.picture, None if is_npz(queries) else queries)
+        photos = None if is_npz(queries) else as_photos(queries, index.model.columns)
+        picture.save_picture(results, args.picture, photos)
         if len(results) > picture.MOST_ROWS or len(results[0].matches) > picture.MOST_COLUMNS:
             say(
                 f"The picture shows at most {picture.MOST_ROWS} queries, {picture.MOST_COLUMNS} matches each."
