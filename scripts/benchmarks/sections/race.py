@@ -27,8 +27,9 @@ from ..inputs import DINO
 OPT_IN = True
 SIZE, FIXED_BLOCKS = 168, 8
 # Both sides' settings were chosen on validation classes.
-THEIR_LOSS, THEIR_RATE = "multi_similarity", 2e-5
-OURS = f"experiment=cars_best data.image_size={SIZE} batch_size=16 score_test=false trainer.accelerator=cpu"
+THEIR_LOSS, THEIR_RATE = "multi_similarity", 1e-5
+OURS = f"""experiment=cars_best data.image_size={SIZE} batch_size=16 backbone.blend=0
+score_test=false trainer.accelerator=cpu"""
 # Training images and steps: a new run with each, until one reaches the peer's score.
 BUDGETS = (1300, 140), (2000, 220), (3000, 330), (4500, 500)
 
