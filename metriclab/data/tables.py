@@ -25,6 +25,10 @@ _POINT_DECIMAL = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
+class UnknownColumn(InputError):
+    """A table has no column of the name asked for."""
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """A CSV's cells as typed, less surrounding spaces. Column names match whatever their case."""
@@ -47,7 +51,7 @@ class Table:
             return column
         found = [i for i, name in enumerate(self.header) if keyword(name) == keyword(column)]
         if not found:
-            raise InputError(f"{self.path}: {unknown('column', column, filter(None, self.header))}")
+            raise UnknownColumn(f"{self.path}: {unknown('column', column, filter(None, self.header))}")
         if len(found) > 1:
             raise InputError(f"{self.path} has {len(found)} columns named '{column}'. Rename all but one.")
         return found[0]

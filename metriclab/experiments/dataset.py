@@ -68,7 +68,12 @@ class DataSettings:
         return self.train_size
 
     def caches_tokens(
-        self, encoder: Encoder | None, train: int, others: int, overrides: Sequence[str]
+        self,
+        encoder: Encoder | None,
+        train: int,
+        others: int,
+        overrides: Sequence[str],
+        train_size: int | None = None,
     ) -> bool:
         """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images.
 
@@ -80,8 +85,7 @@ class DataSettings:
         if self.cache_tokens == "auto":
             if lower is None or augments:
                 return False
-            size = self.train_size_for(lower.encoder)
-            return train * lower.bytes_each(size) + others * lower.bytes_each() <= MODEST_BYTES
+            return train * lower.bytes_each(train_size) + others * lower.bytes_each() <= MODEST_BYTES
         if self.cache_tokens and augments:
             raise InputError("Cached tokens cannot be cropped or flipped. Add data.cache_tokens=false.")
         if self.cache_tokens and lower is None:

@@ -68,7 +68,9 @@ class Experiment:
         fine_tunes = backbone is not None and not backbone.frozen
         self.on_features = backbone is None or (backbone.frozen and data.cache_features)
         held_out = len(check.samples) - len(self.splits.train)
-        self.on_tokens = data.caches_tokens(encoder, len(self.labels), held_out, recipe.config["overrides"])
+        self.on_tokens = data.caches_tokens(
+            encoder, len(self.labels), held_out, recipe.config["overrides"], self.train_size
+        )
         from_scratch = bool(backbone and backbone.from_scratch)
         self.optimizer = recipe.optimizer.settled(encoder if fine_tunes else None, from_scratch)
         self.max_steps = (

@@ -46,10 +46,8 @@ class FeatureCache:
         size: int | None = None,
     ) -> None:
         self.preprocessing = encoder.spec.preprocessing.at(size)
-        spec, cut = (
-            replace(encoder.spec, preprocessing=self.preprocessing),
-            encoder.network.cut if tokens else None,
-        )
+        spec = replace(encoder.spec, preprocessing=self.preprocessing)
+        cut = encoder.network.cut if tokens else None
         name = _identity((spec, cut), encoder.state_dict().values(), rank)
         self._features = _Shelf(encoder, rank, cache_dir("features", name) if enabled else None)
         self._tokens = None

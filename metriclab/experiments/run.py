@@ -19,6 +19,7 @@ from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.overrides import key_of
 from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.recipe import Recipe
+from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.runs.config import Config, decisive, differences, release, with_stored_defaults
 from metriclab.runs.folder import RunFolder
 from metriclab.training.supervisor import Listener
@@ -104,7 +105,7 @@ def _say_kept_defaults(asked: Config, used: Config) -> None:
 def _open(folder: RunFolder, experiment: Experiment, fingerprint: str, held: ExitStack) -> bool:
     """Claim the folder for this experiment. False if the experiment has finished there already."""
     config = experiment.settled_config() | {"run_dir": str(folder.path), "release": release()}
-    if (folder.path / "sweep.json").is_file():
+    if SweepFolder(folder.path).file.is_file():
         raise InputError(
             f"{folder.path} holds a sweep. Add -m to add this run to it, or choose another run_dir."
         )

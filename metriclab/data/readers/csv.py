@@ -7,7 +7,7 @@ import numpy as np
 
 from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
-from metriclab.data.tables import Table, read_table
+from metriclab.data.tables import Table, UnknownColumn, read_table
 from metriclab.errors import InputError
 
 BOX_COLUMNS = ("x0", "y0", "x1", "y1")
@@ -30,9 +30,7 @@ def read_csv(
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")
     try:
         table = read_table(root, [path_column, label_column] if require_labels else [path_column])
-    except InputError as error:
-        if "Unknown column" not in str(error):
-            raise
+    except UnknownColumn as error:
         settings = ", or set data.path_column and data.label_column" * require_labels
         raise InputError(f"{error} Name the columns {path_column} and {label_column}{settings}.") from None
     paths = forward_slashes(table.text(path_column, allow_blank=False))
