@@ -42,6 +42,7 @@ class Samples:
     vectors: np.ndarray | None = None  # N×D, in place of images
     digests: np.ndarray | None = None  # of each file's bytes, whatever the box; set by the check
     copies: np.ndarray | None = None  # a large photo's cropped and reduced copy, or ""; set by the check
+    originals: np.ndarray | None = None  # a number shared by all copies of one picture; set by the check
     benchmark: Benchmark | None = None
     notes: tuple[str, ...] = ()  # what the reader passed over
 
