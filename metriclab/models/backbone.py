@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from string import digits
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
@@ -13,6 +14,8 @@ from metriclab.models.embedder import Encoder, EncoderSpec
 from metriclab.models.networks import NETWORKS, Expected, Library
 from metriclab.models.pooling import Pooling
 from metriclab.ranges import require_count, require_within
+
+_HEADS = {"classif", "classifier", "fc", "head", "head_dist", "heads", "last_linear"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class Backbone:
 
         try:
             weights = encoder.network.adapt(load_state_dict(str(path), weights_only=True))
-            missing = encoder.network.body.load_state_dict(weights, strict=False).missing_keys
+            missing, unexpected = encoder.network.body.load_state_dict(weights, strict=False)
         except Exception as error:
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"{path} does not hold weights for {self.name}: {cause}") from error
@@ -102,6 +105,11 @@ class Backbone:
             raise InputError(
                 f"{path} does not hold weights for {self.name}: {len(missing)} are missing, "
                 f"such as {missing[0]}."
+            )
+        if extra := _left_over(encoder.network.body, {key: weights[key] for key in unexpected}):
+            raise InputError(
+                f"{path} holds the weights of a larger network than {self.name}: {len(extra)} are left over, "
+                f"such as {extra[0]}. Set the backbone that they were trained in."
             )
 
     def _freeze(self, encoder: Encoder, train_blocks: int | None) -> None:
@@ -122,6 +130,18 @@ class Backbone:
         for part in fixed:
             for parameter in part.parameters(recurse=False):
                 parameter.requires_grad_(False)
+
+
+def _left_over(body: nn.Module, unused: dict[str, Tensor]) -> list[str]:
+    """Those of a file's unused tensors that shaped its features, unlike a head's or a table of positions."""
+    parts = {name.rstrip(digits) for name, _ in body.named_children()} - _HEADS
+    parts |= {"cls_token", "dist_token", "reg_token", "pos_embed"}
+    computed = dict(body.named_buffers())
+    return [
+        key
+        for key, value in unused.items()
+        if key.partition(".")[0].rstrip(digits) in parts and key not in computed and value.is_floating_point()
+    ]
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

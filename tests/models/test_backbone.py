@@ -78,6 +78,28 @@ def test_a_file_of_other_weights_is_refused(tmp_path):
             encoder(weights=str(file))
 
 
+@pytest.mark.parametrize(
+    ("library", "name", "larger", "options", "extra"),
+    [
+        ("timm", "resnet18", "resnet34", {}, "layer1.2"),
+        ("torchvision", "resnet18", "resnet34", {}, "layer1.2"),
+        ("timm", "test_vit", "test_vit", {"depth": 7}, "blocks.6"),
+        ("timm", "test_resnet", "test_resnet", {"block_args": {"attn_layer": "se"}}, "layer1.0.se"),
+    ],
+)
+def test_a_larger_networks_file_is_refused(library, name, larger, options, extra, tmp_path):
+    torch.save(timm.create_model(larger, **options).state_dict(), tmp_path / "w.pth")
+    with pytest.raises(InputError, match=f"w.pth .* left over, such as {extra}"):
+        encoder(library, name, weights=str(tmp_path / "w.pth"))
+
+
+def test_heads_may_be_left_over(tmp_path):
+    source = timm.create_model("test_convnext")
+    torch.save(source.state_dict() | {"projector.0.weight": torch.ones(2, 2)}, tmp_path / "w.pth")
+    loaded = encoder(name="test_convnext", weights=str(tmp_path / "w.pth"))
+    assert torch.equal(loaded.network.body.stem[0].weight, source.stem[0].weight)
+
+
 def test_only_the_last_blocks_train():
     assert {name.split(".")[0] for name in trainable(encoder(train_blocks=2))} == {"layer3", "layer4"}
     assert {name.split(".")[0] for name in trainable(encoder("torchvision", "resnet18", train_blocks=2))} == {
