@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.errors import InputError
-from metriclab.mining import AllMiner, Batch, Miner
+from metriclab.mining import AllMiner, Batch, Miner, as_miner
 from metriclab.mining.geometry import full_precision, unit_length
 from metriclab.ranges import require_count
 
@@ -33,7 +33,12 @@ class Loss(nn.Module):
         """The learned classes × D vectors that stand for the classes, if the loss has any."""
         return None
 
+    def can_use(self, miner: Miner | None) -> bool:
+        """Whether `miner` would choose this loss's pairs."""
+        return self.takes_miner
+
     def forward(self, embeddings: Tensor, labels: Tensor, miner: Miner | None = None) -> Tensor:
+        miner = as_miner(miner) if isinstance(miner, nn.Module) else miner
         return self.score(Batch(embeddings, labels), miner).total
 
     def score(self, batch: Batch, miner: Miner | None = None) -> Score:
@@ -72,6 +77,11 @@ class ClassLoss(Loss):
         if miner is not None:
             raise InputError(
                 f"{name} scores classes, not pairs, so it cannot use a miner. Leave the miner out."
+            )
+        if batch.distance is not None:
+            raise InputError(
+                f"{name} scores classes on the unit sphere, so it cannot use a replaced distance. "
+                "Choose a loss on pairs or triplets, or leave the distance out."
             )
         if dim != self.embedding_dim:
             raise InputError(f"{name} has embedding_dim={self.embedding_dim}, but the embeddings have {dim}.")

@@ -20,7 +20,7 @@ class ContrastiveLoss(PairLoss):
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).pairs()
         costs = caffe.dissimilar_cost(negatives.distance, self.margin)
-        pull = positives.mean(caffe.similar_cost(positives.distance))
+        pull = positives.mean(positives.squared_distance) / 2
         push = negatives.keep(costs.detach().sign()).mean(costs)
         return Score(pull + push, {"pull": pull, "push": push})
 
@@ -36,7 +36,7 @@ class CaffeContrastiveLoss(PairLoss):
     def measure(self, batch: Batch, miner: Miner) -> Score:
         positives, negatives = miner(batch).pairs()
         count = (positives.weight.sum() + negatives.weight.sum()).clamp(min=1)
-        pull = positives.total(caffe.similar_cost(positives.distance)) / count
+        pull = positives.total(positives.squared_distance) / (2 * count)
         costs = caffe.dissimilar_cost(negatives.distance, self.margin, self.legacy_version)
         push = negatives.total(costs) / count
         return Score(pull + push, {"pull": pull, "push": push})

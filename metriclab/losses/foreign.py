@@ -1,12 +1,13 @@
-"""Losses from elsewhere: pytorch-metric-learning's, or a user's plain module."""
+"""Losses from elsewhere: pytorch-metric-learning's, or a user's plain module or function."""
 
-import inspect
+from collections.abc import Callable
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from metriclab.errors import InputError
 from metriclab.losses.base import Loss, Score
 from metriclab.mining import AllMiner, Batch, Miner
+from metriclab.mining.foreign import ForeignMiner, distance_option, name_of, parameters_of
 from metriclab.mining.geometry import full_precision
 
 
@@ -14,22 +15,28 @@ class ForeignLoss(Loss):
     """Calls `module(embeddings, labels)` in full precision, with autocast off.
 
     The module sees only the batch, never a cross-batch memory. It gets the miner if it has an argument
-    named `miner`; otherwise it chooses its own pairs, and only the miner that keeps all is accepted.
+    named `miner`, and a foreign miner's indices if it has `indices_tuple`. Otherwise it chooses its own
+    pairs, and only the miner that keeps all is accepted.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Callable[..., Tensor]) -> None:
         super().__init__()
         self.module = module
-        self.takes_miner = "miner" in inspect.signature(module.forward).parameters
+        self.takes_miner = "miner" in parameters_of(module)
+        self.takes_indices = "indices_tuple" in parameters_of(module)
+
+    def can_use(self, miner: Miner | None) -> bool:
+        return self.takes_miner or (self.takes_indices and isinstance(miner, ForeignMiner))
 
     def score(self, batch: Batch, miner: Miner | None = None) -> Score:
-        name = type(self.module).__name__
-        if not (self.takes_miner or miner is None or isinstance(miner, AllMiner)):
-            raise InputError(
-                f"{name} takes only embeddings and labels, so it cannot use a miner. "
-                "Leave the miner out, or derive the loss from metriclab.losses.PairLoss."
-            )
-        options = {"miner": miner} if self.takes_miner else {}
+        name, options = name_of(self.module), distance_option(self.module, batch)
+        if self.takes_miner:
+            options["miner"] = miner
+        elif self.takes_indices and isinstance(miner, ForeignMiner):
+            options["indices_tuple"] = miner.indices(batch)
+        elif not (miner is None or isinstance(miner, AllMiner)):
+            way_out = "use one of pytorch-metric-learning's" if self.takes_indices else "derive from PairLoss"
+            raise InputError(f"{name} cannot use a miner of this kind. Leave the miner out, or {way_out}.")
         with full_precision(batch.embeddings.device):
             total = self.module(batch.embeddings, batch.labels, **options)
         if not isinstance(total, Tensor) or total.numel() != 1:
@@ -37,8 +44,8 @@ class ForeignLoss(Loss):
         return Score(total.reshape(()))
 
 
-def as_loss(module: nn.Module) -> Loss:
-    """`module` itself if it is a `Loss`, and otherwise a `Loss` that calls it with embeddings and labels."""
-    if not isinstance(module, nn.Module):
-        raise InputError(f"A loss must be a torch.nn.Module, and {type(module).__name__} is not one.")
+def as_loss(module: Callable[..., Tensor]) -> Loss:
+    """`module` itself if it is a `Loss`, or else a `Loss` that calls it with embeddings and labels."""
+    if not callable(module) or isinstance(module, type):
+        raise InputError(f"A loss must be a function or an instance of a torch.nn.Module, not {module!r}.")
     return module if isinstance(module, Loss) else ForeignLoss(module)

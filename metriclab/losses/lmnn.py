@@ -20,13 +20,15 @@ class LMNNLoss(PairLoss):
         self.margin = require_within("margin", margin)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
-        nearest_first = batch.positives.masked().argsort(dim=1, descending=True, stable=True)
+        nearest_first = batch.positives.nearness().argsort(dim=1, descending=True, stable=True)
         targets = batch.positives.take(nearest_first[:, : self.k])
         pull = targets.mean(targets.squared_distance)
 
         near, impostors = miner(batch.with_positives(targets)).triplets(self.margin, squared=True)
         active = near.weight.sum()
-        # d² = 2 − 2·cosine, and both sides hold the same number of triplets.
-        gaps = impostors.total(impostors.similarity) - near.total(near.similarity)
-        push = (self.margin * active + 2 * gaps) / active.clamp(min=1)
+        if batch.distance is None:  # d² = 2 − 2·cosine, and both sides hold the same number of triplets
+            gaps = 2 * (impostors.total(impostors.similarity) - near.total(near.similarity))
+        else:
+            gaps = near.total(near.squared_distance) - impostors.total(impostors.squared_distance)
+        push = (self.margin * active + gaps) / active.clamp(min=1)
         return Score(pull.lerp(push, self.mu), {"pull": pull, "push": push, "active_triplets": active})

@@ -18,7 +18,7 @@ class MarginLoss(PairLoss):
     def __init__(self, margin: float = 0.2, beta: float = 1.2, learn_beta: bool = False) -> None:
         super().__init__()
         self.margin = require_within("margin", margin)
-        beta = require_within("beta", beta, 0, 2)
+        beta = require_within("beta", beta)
         self.beta = nn.Parameter(torch.tensor(beta)) if learn_beta else beta
 
     def measure(self, batch: Batch, miner: Miner) -> Score:

@@ -40,15 +40,18 @@ class WeightedSum(Loss):
     def proxies(self) -> Tensor | None:
         return next((term.proxies for term in self._losses.values() if term.proxies is not None), None)
 
+    def can_use(self, miner: Miner | None) -> bool:
+        return any(term.can_use(miner) for term in self._losses.values())
+
     def score(self, batch: Batch, miner: Miner | None = None) -> Score:
-        if miner is not None and not self.takes_miner:
+        if miner is not None and not self.can_use(miner):
             raise InputError(
                 "No term of this sum takes pairs or triplets, so it cannot use a miner. Leave it out."
             )
         weighted = []
         parts: dict[str, Tensor] = {}
         for name, term in self._losses.items():
-            score = term.score(batch, miner if term.takes_miner else None)
+            score = term.score(batch, miner if term.can_use(miner) else None)
             weighted.append(self.weights[name] * score.total)
             parts |= {name: score.total} | {f"{name}/{key}": part for key, part in score.parts.items()}
         return Score(torch.stack(weighted).sum(), parts)

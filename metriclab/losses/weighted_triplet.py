@@ -8,7 +8,7 @@ from metriclab.ranges import require_within
 class WeightedTripletLoss(PairLoss):
     """The mean of d(a,p) − d(a,n) + margin over the triplets where it is above 0 (Suh et al., 2019).
 
-    d is the Euclidean distance between unit-length embeddings.
+    d is the batch's distance: by default the Euclidean one between unit-length embeddings.
     """
 
     def __init__(self, margin: float = 0.2) -> None:

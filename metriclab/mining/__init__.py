@@ -4,6 +4,7 @@ from metriclab.mining.all import AllMiner
 from metriclab.mining.batch import Batch
 from metriclab.mining.check import check_miner
 from metriclab.mining.distance_weighted import DistanceWeightedMiner
+from metriclab.mining.foreign import as_miner
 from metriclab.mining.hard import HardMiner
 from metriclab.mining.hardest import HardestMiner
 from metriclab.mining.memory import CrossBatchMemory
@@ -28,5 +29,6 @@ __all__ = [
     "RandomMiner",
     "Selection",
     "SemiHardMiner",
+    "as_miner",
     "check_miner",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from metriclab.errors import InputError
 from metriclab.mining.counting import count_triplets
+from metriclab.mining.distance import Distance, compare
 from metriclab.mining.geometry import cosines, full_precision, unit_length, widen
 from metriclab.mining.pairs import Pairs
 
@@ -20,7 +21,7 @@ COMPACT_FROM = 48
 class Past:
     """N embeddings from earlier steps."""
 
-    unit: Tensor  # N × D, of unit length
+    points: Tensor  # N × D, as in `Batch.points`
     labels: Tensor  # N
     is_own_copy: Tensor  # B × N: true where both show the same image
 
@@ -30,9 +31,27 @@ class Batch:
 
     Everything is computed on first use and once, in float32 (float64 for float64 embeddings).
     It carries gradients even if that first use is under `torch.no_grad`.
+
+    Args:
+        embeddings: B × D, as the model gave them.
+        labels: B integers.
+        past: Further references, from a `CrossBatchMemory`.
+        rows: Which B rows of the data set these are.
+        step: The training step.
+        distance: Replaces the Euclidean distance between unit-length embeddings. It is called with B × D
+            anchors and M × D references, not normalised, and returns B × M values, smaller being nearer.
     """
 
-    def __init__(self, embeddings: Tensor, labels: Tensor, past: Past | None = None) -> None:
+    def __init__(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        past: Past | None = None,
+        *,
+        rows: Tensor | None = None,
+        step: int = 0,
+        distance: Distance | None = None,
+    ) -> None:
         if embeddings.ndim != 2 or 0 in embeddings.shape or labels.shape != embeddings.shape[:1]:
             raise InputError(
                 "A batch needs B × D embeddings and B labels, with B and D at least 1, "
@@ -40,12 +59,14 @@ class Batch:
             )
         if labels.is_floating_point():
             raise InputError(f"Labels must be integers, not {labels.dtype}. Number the classes first.")
+        if rows is not None and rows.shape != labels.shape:
+            raise InputError(f"A batch of {len(labels)} needs as many rows, not shape {tuple(rows.shape)}.")
         self.embeddings = widen(embeddings)
         self.labels = labels.to(embeddings.device, torch.int64).contiguous()
-        self.past = past
-        self._reference_labels = self.labels if past is None else torch.cat([self.labels, past.labels])
+        self.past, self.rows, self.step, self.distance = past, rows, step, distance
+        self.reference_labels = self.labels if past is None else torch.cat([self.labels, past.labels])
         # Only a CPU can size a tensor by the data for free. Elsewhere, positives get all M slots.
-        self._compact = embeddings.is_cpu and len(self._reference_labels) >= COMPACT_FROM
+        self._compact = embeddings.is_cpu and len(self.reference_labels) >= COMPACT_FROM
 
     @cached_property
     def unit(self) -> Tensor:
@@ -53,14 +74,29 @@ class Batch:
         with torch.enable_grad():
             return unit_length(self.embeddings)
 
+    @property
+    def points(self) -> Tensor:
+        """B × D: what is compared. That is `unit`, or `embeddings` under a replaced distance."""
+        return self.unit if self.distance is None else self.embeddings
+
     @cached_property
+    def references(self) -> Tensor:
+        """M × D, detached: `points`, and then those of the past."""
+        own = self.points.detach()
+        return own if self.past is None else torch.cat([own, self.past.points.to(own.dtype)])
+
+    @property
     def similarity(self) -> Tensor:
-        """B × M cosines."""
-        references = self.unit.detach()
-        with torch.enable_grad(), full_precision(references.device):
-            if self.past is not None:
-                references = torch.cat([references, self.past.unit.to(references.dtype)])
-            return cosines(self.unit, references)
+        """B × M: 1 − d²/2, which is the cosine unless the distance is replaced."""
+        return self._matrices[0]
+
+    @cached_property
+    def _matrices(self) -> tuple[Tensor, Tensor | None]:
+        """The similarities, and the distances if they do not follow from those."""
+        with torch.enable_grad(), full_precision(self.embeddings.device):
+            if self.distance is None:
+                return cosines(self.unit, self.references), None
+            return compare(self.distance, self.embeddings, self.references[len(self.labels) :])
 
     @cached_property
     def positives(self) -> Pairs:
@@ -69,8 +105,7 @@ class Batch:
         if self._compact:
             columns, filled = self._classmates
             filled = filled & (columns != torch.arange(size).unsqueeze(1))
-            with torch.enable_grad():
-                pairs = Pairs(self.similarity.gather(1, columns), filled.to(self.similarity.dtype), columns)
+            pairs = Pairs.gathered(*self._matrices, columns, filled.to(self.similarity.dtype), columns)
         else:
             pairs = self.negatives.weighted((1 - self.negatives.weight).fill_diagonal_(0))
         if self.past is None:
@@ -80,14 +115,13 @@ class Batch:
     @cached_property
     def negatives(self) -> Pairs:
         """Each anchor with the references of other classes."""
-        similarity = self.similarity
+        similarity, distance = self._matrices
         if self._compact:
             weight = torch.ones_like(similarity).scatter_(1, self._classmates[0], 0.0)
         else:
-            weight = (self.labels.unsqueeze(1) != self._reference_labels).to(similarity.dtype)
-        return Pairs(
-            similarity, weight, torch.arange(weight.shape[1], device=weight.device).expand_as(weight)
-        )
+            weight = (self.labels.unsqueeze(1) != self.reference_labels).to(similarity.dtype)
+        columns = torch.arange(weight.shape[1], device=weight.device).expand_as(weight)
+        return Pairs(similarity, weight, columns, distance)
 
     def with_positives(self, positives: Pairs) -> "Batch":
         """This batch, as a miner should see it if only some of its positives matter."""
@@ -118,7 +152,7 @@ class Batch:
     @cached_property
     def _classmates(self) -> tuple[Tensor, Tensor]:
         """The columns of each anchor's class, padded with the last of them, and which are not padding."""
-        labels, order = self._reference_labels.sort(stable=True)
+        labels, order = self.reference_labels.sort(stable=True)
         own = self.labels.unsqueeze(1)
         start, end = torch.searchsorted(labels, own), torch.searchsorted(labels, own, right=True)
         places = start + torch.arange(int((end - start).max()))

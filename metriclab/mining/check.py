@@ -9,6 +9,7 @@ from torch import Tensor
 
 from metriclab.errors import InputError
 from metriclab.mining.batch import Batch
+from metriclab.mining.foreign import as_miner
 from metriclab.mining.memory import CrossBatchMemory
 from metriclab.mining.selection import Miner, Selection
 
@@ -34,7 +35,7 @@ def trial_batches(dim: int, classes: int = 4) -> dict[str, tuple[Tensor, Tensor]
 
 def with_past(embeddings: Tensor, labels: Tensor) -> Batch:
     """A batch that has a cross-batch memory of more images than it holds itself."""
-    memory, rows = CrossBatchMemory(2 * len(labels), embeddings.shape[1]), torch.arange(len(labels))
+    memory, rows = CrossBatchMemory(2 * len(labels)), torch.arange(len(labels))
     memory(embeddings.roll(1, 1), labels, rows)
     memory(embeddings.roll(2, 1), labels, rows + len(rows))
     return memory(embeddings, labels, rows)
@@ -62,7 +63,7 @@ def check_miner(miner: Miner) -> None:
     It must choose only true positives and negatives, count each triplet on both sides, work with a
     cross-batch memory, leave the batch unchanged and take all its randomness from torch's seed.
     """
-    cases = trial_batches(dim=8)
+    miner, cases = as_miner(miner) or miner, trial_batches(dim=8)
     for case, (embeddings, labels) in cases.items():
         with trial(miner, case):
             _check_selection(miner, Batch(embeddings, labels))

@@ -27,6 +27,11 @@ class DistanceWeightedMiner:
             raise InputError(f"max_distance ({self.max_distance}) must be above cutoff ({self.cutoff}).")
 
     def __call__(self, batch: Batch) -> Selection:
+        if batch.distance is not None:
+            raise InputError(
+                "Distance-weighted sampling draws by the density of distances on the unit sphere, so it "
+                "cannot use a replaced distance. Choose another miner, such as semi_hard."
+            )
         positives, negatives = batch.positives, batch.negatives
         dim = batch.embeddings.shape[1]
         squared = affine(negatives.similarity.detach(), -2, 2)

@@ -1,47 +1,65 @@
 """More pairs than fit in a batch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from metriclab.errors import InputError
 from metriclab.mining.batch import Batch, Past
+from metriclab.mining.distance import Distance
 from metriclab.ranges import require_count
 
 
 class CrossBatchMemory(nn.Module):
     """The last `size` embeddings, as further references for each batch (Wang et al., 2020).
 
-    Gradients reach only the current batch. The `state_dict` holds the whole state.
+    Gradients reach only the current batch. The `state_dict` holds the whole state. Without
+    `embedding_dim`, the first batch or a loaded state sets it.
     """
 
-    unit: Tensor
+    unit: Tensor  # each batch's `points`
     labels: Tensor
     rows: Tensor
 
-    def __init__(self, size: int, embedding_dim: int) -> None:
+    def __init__(self, size: int, embedding_dim: int | None = None) -> None:
         super().__init__()
         self.size = require_count("size", size)
-        self.register_buffer("unit", torch.zeros(size, require_count("embedding_dim", embedding_dim)))
+        width = 0 if embedding_dim is None else require_count("embedding_dim", embedding_dim)
+        self.register_buffer("unit", torch.zeros(size, width))
         self.register_buffer("labels", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("rows", torch.zeros(size, dtype=torch.int64))
         self.seen = 0  # kept on the host, so that slicing by it never waits for a GPU
+        self.register_load_state_dict_pre_hook(_take_stored_width)
 
-    def forward(self, embeddings: Tensor, labels: Tensor, rows: Tensor) -> Batch:
-        """The batch against itself and the memory, which it then joins. `rows` identify its B images."""
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        rows: Tensor,
+        *,
+        step: int = 0,
+        distance: Distance | None = None,
+    ) -> Batch:
+        """The batch against itself and the memory, which it then joins. The arguments are a `Batch`'s.
+
+        What is remembered depends on whether `distance` is replaced, so give the same one at every step.
+        """
+        if not self.unit.shape[1] and embeddings.ndim == 2:
+            self.unit = self.unit.new_zeros(self.size, embeddings.shape[1])
         if embeddings.shape[1:] != self.unit.shape[1:] or rows.shape != embeddings.shape[:1]:
             raise InputError(
                 f"This memory needs B × {self.unit.shape[1]} embeddings and B rows, "
                 f"not shapes {tuple(embeddings.shape)} and {tuple(rows.shape)}."
             )
-        rows = rows.to(self.rows)
-        filled = slice(min(self.seen, self.size))
+        given, rows, filled = rows, rows.to(self.rows), slice(min(self.seen, self.size))
         past = Past(self.unit[filled], self.labels[filled].clone(), rows[:, None] == self.rows[filled])
-        batch = Batch(embeddings, labels, past)
-        _ = batch.similarity  # takes its copy of the memory before the oldest entries are overwritten
+        batch = Batch(embeddings, labels, past, rows=given, step=step, distance=distance)
+        _ = batch.references  # takes its copy of the memory before the oldest entries are overwritten
 
         end = self.seen + len(rows)
         places = torch.arange(max(self.seen, end - self.size), end, device=rows.device) % self.size
-        for store, new in (self.unit, batch.unit.detach()), (self.labels, batch.labels), (self.rows, rows):
+        for store, new in (self.unit, batch.points.detach()), (self.labels, batch.labels), (self.rows, rows):
             store.index_copy_(0, places, new[-self.size :].to(store.dtype))
         self.seen = end
         return batch
@@ -51,3 +69,9 @@ class CrossBatchMemory(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.seen = int(state)
+
+
+def _take_stored_width(memory: CrossBatchMemory, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    stored = state.get(f"{prefix}unit")
+    if stored is not None and 0 in (stored.shape[1], memory.unit.shape[1]):
+        memory.unit = memory.unit.new_zeros(memory.size, stored.shape[1])

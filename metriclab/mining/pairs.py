@@ -14,17 +14,31 @@ class Pairs:
 
     `weight` says how many times each pair counts, and is 0 in an empty slot. Empty slots keep every
     shape independent of the data, so that a GPU never has to wait for the host. `similarity` and
-    `distance` carry gradients; `weight` does not.
+    `distance` carry gradients; `weight` does not. Unless `distance` is given, it is √(2 − 2·similarity).
     """
 
-    def __init__(self, similarity: Tensor, weight: Tensor, columns: Tensor) -> None:
+    def __init__(
+        self, similarity: Tensor, weight: Tensor, columns: Tensor, distance: Tensor | None = None
+    ) -> None:
         self.similarity = similarity
         self.weight = weight
         self.columns = columns
+        self._given = distance
         self._derived: dict[str, Tensor] = {}  # shared by all weightings of these slots
+
+    @classmethod
+    def gathered(
+        cls, similarity: Tensor, distance: Tensor | None, slots: Tensor, weight: Tensor, columns: Tensor
+    ) -> "Pairs":
+        """Pairs with the values that `similarity` and `distance` have in `slots`."""
+        with torch.enable_grad():
+            distance = None if distance is None else distance.gather(1, slots)
+            return cls(similarity.gather(1, slots), weight, columns, distance)
 
     @property
     def distance(self) -> Tensor:
+        if self._given is not None:
+            return self._given
         if not self._derived:
             with torch.enable_grad():  # a miner may ask first, under no_grad
                 self._derived["distance"] = distances(self.similarity)
@@ -32,11 +46,12 @@ class Pairs:
 
     @property
     def squared_distance(self) -> Tensor:
-        return affine(self.similarity, -2, 2)
+        """d², with the sign of d if a replaced distance is negative."""
+        return affine(self.similarity, -2, 2) if self._given is None else self._given * self._given.abs()
 
     def weighted(self, weight: Tensor) -> "Pairs":
         """The same slots with other weights."""
-        pairs = Pairs(self.similarity, weight, self.columns)
+        pairs = Pairs(self.similarity, weight, self.columns, self._given)
         pairs._derived = self._derived
         return pairs
 
@@ -46,9 +61,8 @@ class Pairs:
 
     def take(self, slots: Tensor) -> "Pairs":
         """The pairs in the B × N `slots`."""
-        with torch.enable_grad():
-            similarity = self.similarity.gather(1, slots)
-        return Pairs(similarity, self.weight.gather(1, slots), self.columns.gather(1, slots))
+        weight, columns = self.weight.gather(1, slots), self.columns.gather(1, slots)
+        return self.gathered(self.similarity, self._given, slots, weight, columns)
 
     def draw(self, count: int, odds: Tensor | None = None) -> "Pairs":
         """`count` draws for each anchor, with replacement: uniform, or in proportion to B × K `odds`."""
@@ -68,6 +82,12 @@ class Pairs:
     def masked(self, scale: float = 1.0) -> Tensor:
         """scale · similarity, detached, and −FAR in empty slots. The weights must be 0 or 1."""
         return affine(self.weight, FAR, -FAR).add_(self.similarity.detach(), alpha=scale)
+
+    def nearness(self, sign: float = 1.0) -> Tensor:
+        """Values in the order of `masked(sign)`, without the ties that 1 − d²/2 makes of tiny distances."""
+        if self._given is None:
+            return self.masked(sign)
+        return affine(self.weight, FAR, -FAR).sub_(self._given.detach(), alpha=sign)
 
     def total(self, values: Tensor) -> Tensor:
         """The weighted sum of B × K `values`."""

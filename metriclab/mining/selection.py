@@ -35,7 +35,8 @@ class Miner(Protocol):
 def reach(positives: Pairs, margin: float, squared: bool) -> Tensor:
     """For each positive pair, the distance under which a negative violates the margin."""
     if squared:
-        return (positives.squared_distance.detach().clamp(min=0) + margin).sqrt_()
+        square = positives.squared_distance.detach() + margin
+        return square.abs().sqrt_().copysign_(square)
     return positives.distance.detach() + margin
 
 

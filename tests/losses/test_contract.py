@@ -196,7 +196,7 @@ def test_the_public_check_names_a_fault(formula, complaint):
         (lambda: losses.CaffeInfogainLoss(5, 4, smoothing=0.1, matrix="H.npy"), "not both"),
         (lambda: losses.WeightedSum({"first": losses.LMNNLoss()}, {"frist": 1.0}), "Did you mean 'first'"),
         (lambda: losses.WeightedSum({"first": losses.LMNNLoss()}, {"first": 0.0}), "above 0"),
-        (lambda: losses.as_loss(torch.sum), "Module"),
+        (lambda: losses.as_loss(peer.CircleLoss), "Module"),
     ],
 )
 def test_bad_settings_are_refused(call, message):

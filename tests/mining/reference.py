@@ -60,7 +60,7 @@ class Loops:
         self.labels = others = labels.tolist()
         own = {(a, a) for a in range(len(labels))}
         if past is not None:
-            references, others = torch.cat([self.unit, past.unit]), others + past.labels.tolist()
+            references, others = torch.cat([self.unit, past.points]), others + past.labels.tolist()
             own |= {(a, len(labels) + j) for a, j in past.is_own_copy.nonzero().tolist()}
         self.references = references
         differences = self.unit[:, None] - references

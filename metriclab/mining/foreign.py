@@ -1,0 +1,108 @@
+"""Miners from elsewhere, which return indices as pytorch-metric-learning's do."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metriclab.errors import InputError
+from metriclab.mining.batch import Batch
+from metriclab.mining.geometry import full_precision
+from metriclab.mining.pairs import Pairs
+from metriclab.mining.selection import ChosenPairs, ChosenTriplets, Miner, Selection
+
+
+@dataclass
+class ForeignMiner:
+    """Calls `miner(embeddings, labels)`, with `ref_emb` and `ref_labels` too if the batch has a past."""
+
+    miner: Callable[..., tuple[Tensor, ...]]
+
+    def __call__(self, batch: Batch) -> Selection:
+        negatives = batch.negatives
+        positives = negatives.weighted(batch.as_matrix(batch.positives))  # a slot for every reference
+        indices = self.indices(batch, with_past=batch.past is not None)
+        if len(indices) == 3:
+            return ChosenTriplets(_listed(positives, *indices[:2]), _listed(negatives, *indices[::2]))
+        return ChosenPairs(_among(positives, *indices[:2]), _among(negatives, *indices[2:]))
+
+    @torch.no_grad()
+    def indices(self, batch: Batch, with_past: bool = False) -> tuple[Tensor, ...]:
+        """(anchors, positives, negatives), or (anchors, positives, anchors, negatives)."""
+        embeddings, options = batch.embeddings, distance_option(self.miner, batch)
+        if with_past:
+            if "ref_emb" not in parameters_of(self.miner):
+                raise InputError(
+                    f"{name_of(self.miner)} cannot see the memory. Give it ref_emb and ref_labels arguments."
+                )
+            embeddings = batch.points
+            options |= {"ref_emb": batch.references, "ref_labels": batch.reference_labels}
+        with full_precision(embeddings.device):
+            indices = self.miner(embeddings, batch.labels, **options)
+        if not isinstance(indices, tuple | list) or len(indices) not in (3, 4):
+            raise InputError(
+                f"{name_of(self.miner)} must return the indices (anchors, positives, negatives) "
+                "or (anchors, positives, anchors, negatives)."
+            )
+        return tuple(torch.as_tensor(part, dtype=torch.int64, device=embeddings.device) for part in indices)
+
+
+def _among(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
+    chosen = torch.zeros_like(pairs.weight)
+    chosen[anchors, columns] = 1
+    return pairs.keep(chosen)
+
+
+def _listed(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
+    """One slot for each (anchor, column), in their order."""
+    counts = anchors.bincount(minlength=len(pairs.weight))
+    filled = torch.arange(max(int(counts.max()), 1), device=counts.device) < counts[:, None]
+    slots = torch.zeros_like(filled, dtype=torch.int64)
+    slots[filled] = columns[anchors.argsort(stable=True)]
+    return pairs.take(slots).keep(filled)
+
+
+def name_of(part: object) -> str:
+    return getattr(part, "__name__", type(part).__name__)
+
+
+def parameters_of(part: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(part.forward if isinstance(part, nn.Module) else part).parameters
+
+
+def distance_option(part: Any, batch: Batch) -> dict[str, Any]:
+    """The argument that hands a loss or miner the batch's distance, or none if it has that one already."""
+    if batch.distance is None:
+        return {}
+    if "distance" in parameters_of(part):
+        return {"distance": batch.distance}
+    own, probe = getattr(part, "distance", None), batch.embeddings.detach()
+    ends = probe[:4], probe[-4:]
+    if own is batch.distance or (
+        callable(own) and own(*ends).allclose(batch.distance(*ends), atol=1e-5, equal_nan=True)
+    ):
+        return {}
+    raise InputError(
+        f"{name_of(part)} would ignore the replaced distance. Build it with the same distance, "
+        "or let it take an argument named distance."
+    )
+
+
+def as_miner(miner: Any) -> Miner | None:
+    """`miner` as a function of a `Batch`.
+
+    Args:
+        miner: None or a function of a `Batch`, which is returned as it is. Or a miner that is called with
+            embeddings and labels and returns a tuple of indices, as pytorch-metric-learning's do.
+    """
+    if miner is None:
+        return None
+    if not callable(miner) or isinstance(miner, type):
+        raise InputError(f"A miner must be an object that can be called, such as HardMiner(), not {miner!r}.")
+    required = [
+        p for p in parameters_of(miner).values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+    ]
+    return ForeignMiner(miner) if len(required) > 1 else miner
