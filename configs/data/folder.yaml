@@ -3,4 +3,4 @@ defaults: [_images, _self_]
 
 _target_: metriclab.data.readers.folder.read_folder
 root: ???
-label_depth: null  # of nested folders, how many levels make the label; null: all
+label_depth: null  # of nested folders, how many levels make the label; -1: the last; null: all

@@ -7,7 +7,7 @@ import numpy as np
 
 from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
-from metriclab.data.tables import Table, UnknownColumn, read_table
+from metriclab.data.tables import Table, UnknownColumn, keyword, read_table
 from metriclab.errors import InputError
 
 BOX_COLUMNS = ("x0", "y0", "x1", "y1")
@@ -38,20 +38,32 @@ def read_csv(
         table.text(label_column, not require_labels) if label_column in table else np.full(len(table), "")
     )
     splits = groups = places = boxes = None
+    notes = []
     if split_column and _is_used(table, [split_column], ["split"]):
         splits = split_names(table.text(split_column, allow_blank=not require_labels))
         if (wrong := splits == "").any():
+            problem = table.error(wrong, split_column, f"is not one of {', '.join(SPLITS)}.")
             if require_labels:
-                raise table.error(wrong, split_column, f"is not one of {', '.join(SPLITS)}.")
-            splits = None  # photos can be embedded without one
+                raise problem
+            notes.append(f"{problem} Such rows are in no split.")  # photos can be embedded without one
+            splits = None if wrong.all() else splits
     if group_column and _is_used(table, [group_column], ["group"]):
         groups = table.text(group_column)
         if "" in groups:
             places = np.strings.add("line ", table.lines.astype(str))
     if box_columns and _is_used(table, box_columns, BOX_COLUMNS):
         boxes = _boxes(table, box_columns)
+    used = {
+        keyword(name)
+        for name in (path_column, label_column, split_column, group_column, *(box_columns or ()))
+        if name
+    }
+    if unused := [name for name in table.header if name and keyword(name) not in used]:
+        notes.append(f"Columns of {table.path.name} that are not used: {', '.join(unused)}.")
     folder = table.path.parent.resolve()
-    return Samples(paths, labels, folder, boxes=boxes, groups=groups, places=places, splits=splits)
+    return Samples(
+        paths, labels, folder, boxes=boxes, groups=groups, places=places, splits=splits, notes=tuple(notes)
+    )
 
 
 def _is_used(table: Table, names: Sequence[str], default: Sequence[str]) -> bool:

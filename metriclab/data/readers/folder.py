@@ -1,6 +1,7 @@
 """A user's photos, in one folder for each class."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,19 +10,27 @@ import numpy as np
 
 from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.data.samples import Samples, split_name
-from metriclab.errors import InputError
+from metriclab.errors import InputError, listed
 
 # HEIC cannot be decoded. It is listed so that the check names those photos, and none goes missing in silence.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
     *(".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".heic", ".heif"),
 )
+OTHER_PICTURES = (
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".iiq", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw"),
+    *(".rw2", ".srw", ".x3f", ".dcm", ".eps", ".exr", ".fits", ".jp2", ".jxl", ".psd", ".svg", ".tga"),
+)
+FEW = 5  # top folders: so many may be parts, days or cameras, whatever the number of classes
+
+Parts = tuple[str, ...]
 
 
 def read_folder(root: str | Path, label_depth: int | None = None) -> Samples:
     """An image's label is the path of its folder, such as `shoes/boot-17`, or its first `label_depth` levels.
 
-    Top folders named train, val and test (or query and gallery) are the data's own split.
+    A negative `label_depth` counts levels from the end. Top folders named train, val and test (or query and
+    gallery) are the data's own split.
     """
     samples = scan_folder(root, label_depth)
     loose = samples.labels == ""
@@ -29,42 +38,52 @@ def read_folder(root: str | Path, label_depth: int | None = None) -> Samples:
         raise InputError(
             f"{root} has images but no class folders. Put each class in a folder, or use data=csv."
         )
-    if not loose.any():
-        return samples
-    note = f"Passed over {loose.sum():,} image(s) in no class folder, such as {samples.paths[loose][0]}."
-    return replace(samples.take(~loose), notes=(note,))
+    notes = list(samples.notes)
+    if label_depth is None:
+        notes += _recurring_names(root, [tuple(label.split("/")) for label in set(samples.labels.tolist())])
+    if loose.any():
+        notes.append(
+            f"Passed over {loose.sum():,} image(s) in no class folder, such as {samples.paths[loose][0]}."
+        )
+    return replace(samples.take(~loose), notes=tuple(notes))
 
 
 def scan_folder(root: str | Path, label_depth: int | None = None) -> Samples:
     """Every image under `root`, in order of path. One that is in no class folder has the label ""."""
-    if label_depth is not None and label_depth < 1:
-        raise InputError(f"label_depth must be 1 or more, not {label_depth}.")
+    if label_depth == 0:
+        raise InputError(
+            "label_depth cannot be 0. Give 1 for the first level of folders, or -1 for the last."
+        )
     root = existing_folder(root)
+    passed_over: list[str] = []
     try:
-        listing = dict(_walk(root, (), frozenset()))
+        listing = dict(_walk(root, (), frozenset(), passed_over))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    notes = ["Passed over:", *listed(passed_over)] if passed_over else []
     if not listing:
-        raise InputError(f"There are no images in {root} or the folders under it.")
+        raise InputError("\n".join([f"There are no images in {root} or the folders under it.", *notes[:6]]))
     counts = [len(names) for names in listing.values()]
     level = _split_level(root, list(listing))
-    labels = ["/".join(folder[0 if level is None else level + 1 :][:label_depth]) for folder in listing]
+    kept = slice(label_depth) if (label_depth or 1) > 0 else slice(label_depth, None)
+    labels = ["/".join(folder[0 if level is None else level + 1 :][kept]) for folder in listing]
     splits = None if level is None else [split_name("".join(folder[level : level + 1])) for folder in listing]
     return Samples(
         np.array(["/".join((*folder, name)) for folder, names in listing.items() for name in names]),
         np.repeat(labels, counts),
         root,
         splits=None if splits is None else np.repeat(splits, counts),
+        notes=tuple(notes),
     )
 
 
 def _walk(
-    folder: Path, parts: tuple[str, ...], above: frozenset[Path]
-) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    folder: Path, parts: Parts, above: frozenset[Path], passed_over: list[str]
+) -> Iterator[tuple[Parts, list[str]]]:
     """Each folder that holds images, with their names. Links are followed, unless to a folder `above`."""
     if folder in above:
         return
-    images, inner = [], {}
+    images, others, inner = [], [], {}
     with os.scandir(folder) as scan:
         for entry in scan:
             if is_clutter(name := entry.name):
@@ -73,13 +92,62 @@ def _walk(
                 inner[name] = (folder / name).resolve() if entry.is_symlink() else folder / name
             elif name.lower().endswith(SUFFIXES):
                 images.append(name)
+            elif entry.is_file():
+                others.append(name)
+            else:
+                passed_over.append(f"{'/'.join((*parts, name))}: a link that leads to no file or folder")
+    if images or inner:  # a camera may keep a RAW file beside each JPEG, and then nothing is missed
+        stems = {name.rpartition(".")[0] for name in images}
+        others = [
+            n for n in others if n.lower().endswith(OTHER_PICTURES) and n.rpartition(".")[0] not in stems
+        ]
+    if others:
+        what = f"{len(others):,} file(s) in no format that can be read, such as {min(others)}"
+        passed_over.append(f"{'/'.join(parts) or '.'}: {what}; convert photos to JPEG, PNG or TIFF")
+    elif parts and not (images or inner):
+        passed_over.append(f"{'/'.join(parts)}: an empty folder")
     if images:
         yield parts, sorted(images)
     for name in sorted(inner):
-        yield from _walk(inner[name], (*parts, name), above | {folder})
+        yield from _walk(inner[name], (*parts, name), above | {folder}, passed_over)
 
 
-def _split_level(root: Path, folders: list[tuple[str, ...]]) -> int | None:
+def _recurring_names(root: str | Path, labels: list[Parts]) -> list[str]:
+    """Refuse folders such as train/CLASS and eval/CLASS, which would make two classes of each.
+
+    A few names under many folders are more likely views of items, and get a note.
+    """
+    depth, notes = max(map(len, labels)), []
+    for cut in (*range(1, depth), -1):
+        inside = defaultdict(set)
+        for label in labels:
+            if label[:cut] and label[cut:]:
+                inside["/".join(label[:cut])].add("/".join(label[cut:]))
+        counts = Counter(name for names in inside.values() for name in names)
+        recurring = {name for name, count in counts.items() if count > 1}
+        tops = sorted(top for top, names in inside.items() if names & recurring)
+        mostly = sum(2 * len(inside[top] & recurring) >= len(inside[top]) for top in tops)
+        beside_a_split = any(split_name(top.rpartition("/")[2]) for top in tops)
+        if len(recurring) < 2 or not (beside_a_split or 4 * mostly >= len(inside)):
+            continue
+        found = (
+            f"{len(recurring):,} folder names, such as '{min(recurring)}', recur under {tops[0]}, {tops[1]}"
+        )
+        found += f" and {len(tops) - 2:,} more" * (len(tops) > 2)
+        if len(tops) <= max(FEW, len(recurring)):
+            outer = cut if cut > 0 else depth - 1
+            raise InputError(
+                f"{root}: {found}, so one class may count as several. If those are a split, name them train, "
+                f"val and test. Otherwise set data.label_depth: {outer - depth} joins folders of one name, "
+                f"{outer} makes one class of all of {tops[0]}, and {depth} keeps every folder apart."
+            )
+        notes = [
+            f"{found}. Each is a class. If they are views of one item, set data.label_depth={depth - 1}."
+        ]
+    return notes
+
+
+def _split_level(root: Path, folders: list[Parts]) -> int | None:
     """How deep the train, val and test folders lie, if there are any. They may be wrapped in one folder."""
     for level in (0, 1):
         names = {folder[level] for folder in folders if len(folder) > level}

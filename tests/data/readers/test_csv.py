@@ -60,3 +60,14 @@ def test_a_wrong_cell_is_refused_with_its_line(write, text, message):
 def test_images_to_embed_need_no_labels(write):
     assert read_images(write("t.csv", "path\na.jpg\nb.jpg\n")).labels.tolist() == ["", ""]
     assert read_images(write("t.csv", "path;label\na.jpg;\nb.jpg;x\n")).labels.tolist() == ["", "x"]
+
+
+def test_unused_columns_are_named(write):
+    samples = read_csv(write("t.csv", ",Path,label,is_query,x_1\n0,a,1,True,5\n"))
+    assert samples.notes == ("Columns of t.csv that are not used: is_query, x_1.",)
+
+
+def test_a_blank_cell_does_not_lose_the_split_of_images_to_embed(write):
+    samples = read_images(write("t.csv", "path,split\na,train\nb,\nc,test\n"))
+    assert samples.splits.tolist() == ["train", "", "test"]
+    assert "line 3" in samples.notes[0]

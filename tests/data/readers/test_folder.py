@@ -47,6 +47,36 @@ def test_folders_already_divided(tree, wrapper):
     }
 
 
+@pytest.mark.parametrize(
+    "tops",
+    [("train", "eval"), ("day1", "day2", "day3"), ("export/fit", "export/holdout"), ("train/a", "train/b")],
+)
+def test_classes_that_recur_under_a_few_folders_are_refused_with_the_ways_out(tree, tops):
+    root = tree(*(f"{top}/{item}/1.jpg" for top in tops for item in range(6)))
+    with pytest.raises(InputError, match=r"recur under .* name them train, val and test.*label_depth: -1"):
+        read_folder(root)
+    assert set(read_folder(root, label_depth=-1).labels) == set("012345")
+    assert len(set(read_folder(root, label_depth=3).labels)) == 6 * len(tops)
+
+
+def test_views_of_items(tree):
+    root = tree(*(f"{item}/{view}/1.jpg" for item in range(8) for view in ("front", "back")))
+    assert "data.label_depth=1" in read_folder(root).notes[0]
+    samples = read_folder(root, label_depth=1)
+    assert (set(samples.labels), samples.notes) == (set("01234567"), ())
+
+
+def test_no_class_vanishes_unnamed(tree):
+    root = tree("a/1.jpg", "a/1.CR2", "a/1.xmp", "raw/1.NEF", "odd/1.xyz", "some/1.jpg", "some/2.dng")
+    (root / "gone").symlink_to(root / "unplugged")
+    (root / "void").mkdir()
+    for samples in (read_folder(root), read_images(root)):
+        named = {note.split(":")[0].strip() for note in samples.notes[1:]}
+        assert named == {"raw", "odd", "some", "gone", "void"}
+    with pytest.raises(InputError, match=r"1\.NEF"):
+        read_folder(root / "raw")
+
+
 def test_a_class_may_be_called_train(tree):
     samples = read_folder(tree("bus/1.jpg", "train/1.jpg"))
     assert (samples.labels.tolist(), samples.splits) == (["bus", "train"], None)
