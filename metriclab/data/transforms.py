@@ -1,13 +1,14 @@
 """From a picture of any size to the square of pixels that a model takes."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image
+from pydantic import model_validator
 
-from metriclab.data.decoding import Box
+from metriclab.data.decoding import REVISION, Box, Picture, to_rgb
 from metriclab.errors import InputError, unknown
 
 MAX_SIZE = 4096
@@ -24,7 +25,7 @@ def reduction(width: int, height: int, size: int) -> int:
 
 
 def reduce_large(image: Image.Image, size: int) -> Image.Image:
-    """The first step of every transform. Doing it again changes nothing, so the check can cache it."""
+    """Doing it again changes nothing, so the check can cache it."""
     factor = reduction(*image.size, size)
     return image.reduce(factor) if factor > 1 else image
 
@@ -34,12 +35,26 @@ class Preprocessing:
     """The rule for evaluation and search.
 
     `crop` takes the centre square, `crop_fraction` of the shorter side. `squash` takes the whole picture.
+    `revision` is the decoder's, so that a stored model sees the pixels that it was trained on.
     """
 
     size: int
     crop_fraction: float = 1.0
     resize: Literal["crop", "squash"] = "crop"
     interpolation: str = "bicubic"
+    revision: int = REVISION
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_stored(cls, stored: Any) -> Any:
+        return {"revision": 1} | stored if isinstance(stored, dict) else stored
+
+    def __repr__(self) -> str:
+        """A model's fingerprint is a hash of this, and the models of revision 1 did not name it."""
+        shown = (
+            f"{name}={value!r}" for name, value in asdict(self).items() if (name, value) != ("revision", 1)
+        )
+        return f"Preprocessing({', '.join(shown)})"
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or not 1 <= self.size <= MAX_SIZE:
@@ -50,6 +65,8 @@ class Preprocessing:
             raise unknown("resize rule", self.resize, ("crop", "squash"))
         if self.interpolation not in INTERPOLATIONS:
             raise unknown("interpolation", self.interpolation, INTERPOLATIONS)
+        if self.revision not in range(1, REVISION + 1):
+            raise InputError(f"There is no revision {self.revision} of the decoder here. Upgrade metriclab.")
 
     def at(self, size: int | None) -> Self:
         """The same rule at another size, if one is given."""
@@ -57,13 +74,18 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """RGB picture → uint8, size × size × 3."""
-        image = reduce_large(image, self.size)
+        image = self.reduced(image)
         width, height = image.size
         if self.resize == "squash":
             return self.resample(image, (0, 0, width, height))
         side = self.crop_fraction * min(width, height)
         x, y = (width - side) / 2, (height - side) / 2
         return self.resample(image, (x, y, width - x, height - y))
+
+    def reduced(self, image: Image.Image) -> Image.Image:
+        """The first step of every transform: RGB pixels by this revision, reduced if there are many."""
+        image = image if image.mode == "RGB" else to_rgb(image)
+        return reduce_large(image.decode(self.revision) if isinstance(image, Picture) else image, self.size)
 
     def resample(self, image: Image.Image, box: Box, flip: bool = False) -> np.ndarray:
         square = image.resize((self.size, self.size), INTERPOLATIONS[self.interpolation], box=box)
@@ -92,7 +114,7 @@ class Augmentation:
         self, image: Image.Image, preprocessing: Preprocessing, rng: np.random.Generator
     ) -> np.ndarray:
         """RGB picture → uint8, size × size × 3."""
-        image = reduce_large(image, preprocessing.size)
+        image = preprocessing.reduced(image)
         width, height = image.size
         view = image.size if preprocessing.resize == "squash" else (min(image.size),) * 2
         area, aspect, across, down, mirror = rng.random(5).tolist()

@@ -8,10 +8,11 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from metriclab.data.decoding import REVISION
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
 from metriclab.models.embedder import Encoder, EncoderSpec
-from metriclab.models.networks import NETWORKS, Expected, Library
+from metriclab.models.networks import NETWORKS, Expected, Library, is_published
 from metriclab.models.pooling import Pooling
 from metriclab.ranges import require_count, require_within
 
@@ -53,14 +54,24 @@ class Backbone:
         return not (self.pretrained or self.weights)
 
     def encoder(
-        self, pooling: Pooling, size: int, resize: Literal["crop", "squash"], download: bool = True
+        self,
+        pooling: Pooling,
+        size: int,
+        resize: Literal["crop", "squash"],
+        download: bool = True,
+        revision: int = REVISION,
     ) -> Encoder:
+        """With `revision` 1, it decodes and pools as the runs of format 1 did."""
         expected = self.expects
         crop = expected.crop_fraction if resize == "crop" else 1.0
-        preprocessing = Preprocessing(size, crop, resize, expected.interpolation)
-        spec = EncoderSpec(self.library, self.name, pooling, preprocessing, expected.mean, expected.std)
+        preprocessing = Preprocessing(size, crop, resize, expected.interpolation, revision)
+        name = NETWORKS[self.library].stored_name(self.name) if revision > 1 else self.name
+        spec = EncoderSpec(self.library, name, pooling, preprocessing, expected.mean, expected.std)
+        fetch = download and self.pretrained and not self.weights
         try:
-            encoder = Encoder(spec, pretrained=download and self.pretrained and not self.weights)
+            encoder = Encoder(spec, pretrained=fetch and not is_published(self.name))
+            if fetch and is_published(self.name):
+                encoder.network.load_published(self.name)
         except InputError:
             raise
         except Exception as error:  # hub clients raise errors of many kinds

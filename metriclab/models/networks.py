@@ -27,6 +27,11 @@ class Expected:
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
 
 
+def is_published(name: str) -> bool:
+    """Whether `name` is a place, such as `hf-hub:owner/model`, and not an entry in a library's own list."""
+    return name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+
+
 class Network(nn.Module):
     body: nn.Module
     cut: int | None = None  # of a plain vision transformer alone: the block at which its upper half starts
@@ -39,6 +44,14 @@ class Network(nn.Module):
     @staticmethod
     def expects(name: str) -> Expected:
         """What the named weights expect. Refuses a name that the library does not have."""
+        raise NotImplementedError
+
+    @staticmethod
+    def stored_name(name: str) -> str:
+        """The name from which the network is built, now and whenever its model is opened."""
+        return name
+
+    def load_published(self, name: str) -> None:
         raise NotImplementedError
 
     def adapt(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:

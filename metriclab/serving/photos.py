@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from metriclab.data.decoding import open_image, to_rgb
+from metriclab.data.decoding import Picture, open_image, to_rgb
+from metriclab.data.depth import keeping_contrast, scaled
 from metriclab.data.readers.images import Columns, read_images
 from metriclab.errors import InputError
 
@@ -72,12 +73,21 @@ def _from_array(values: Any, name: str) -> Image.Image:
         raise InputError(
             f"The shape of {name} is {tuple(values.shape)}. Give H×W, H×W×C or C×H×W, where C is 1, 3 or 4."
         )
-    if pixels.dtype != np.uint8:
-        white = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
-        if pixels.dtype.kind not in "iufb" or not -1e-3 <= pixels.min() <= pixels.max() <= white + 1e-3:
-            raise InputError(
-                f"The {pixels.dtype} values of {name} must lie in 0..{white}. "
-                "Give plain pixels: the model normalises them itself."
-            )
-        pixels = np.rint(pixels.astype(np.float32) * (255 / white)).astype(np.uint8)
-    return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    return Picture((pixels.shape[1], pixels.shape[0]), partial(_to_8_bits, pixels, name))
+
+
+def _to_8_bits(pixels: np.ndarray, name: str, revision: int) -> Image.Image:
+    # Colour outside the usual range has most likely been normalised, while grey comes in any range.
+    deep = pixels.ndim == 2 or (pixels.dtype == np.uint16 and pixels.shape[2] == 3)
+    if pixels.dtype == np.uint8:
+        return to_rgb(Image.fromarray(pixels))
+    if revision > 1 and deep and pixels.dtype.kind in "iuf" and np.isfinite(pixels).any():
+        return to_rgb(Image.fromarray(keeping_contrast(pixels)))
+    white = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
+    if pixels.dtype.kind not in "iufb" or not -1e-3 <= pixels.min() <= pixels.max() <= white + 1e-3:
+        raise InputError(
+            f"The {pixels.dtype} values of {name} must lie in 0..{white}. "
+            "Give plain pixels: the model normalises them itself."
+        )
+    return to_rgb(Image.fromarray(scaled(pixels.astype(np.float32), 0, white)))

@@ -19,7 +19,13 @@ def test_the_file_and_its_metadata_are_enough_to_embed(model, photos, tmp_path):
     session = onnxruntime.InferenceSession(path)
     metadata = session.get_modelmeta().custom_metadata_map
     rule = json.loads(metadata["preprocessing"])
-    assert rule == {"size": 32, "crop_fraction": 1.0, "resize": "crop", "interpolation": "bilinear"}
+    assert rule == {
+        "size": 32,
+        "crop_fraction": 1.0,
+        "resize": "crop",
+        "interpolation": "bilinear",
+        "revision": 2,
+    }
     assert metadata["model"] == model.fingerprint and "32 x 32" in metadata["resize_rule"]
     files = sorted(photos.glob("*/0.png"))
     squares = [Image.open(file).resize((32, 32), Image.Resampling.BILINEAR, (2, 0, 38, 36)) for file in files]
