@@ -1,6 +1,6 @@
-# The same scores without loading FAISS, whose OpenMP runtime can clash with torch's on macOS.
+# The same scores, always searched with NumPy alone.
 defaults:
-  - faiss
+  - auto
   - _self_
 
 route: tiled

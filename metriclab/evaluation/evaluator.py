@@ -8,6 +8,8 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation import metrics, probes
+from metriclab.evaluation.given import Distance, Given
+from metriclab.evaluation.neighbours import Search
 from metriclab.evaluation.pairs import true_accept_rates
 from metriclab.evaluation.ranking import Route, rank
 from metriclab.evaluation.results import QueryScores
@@ -15,6 +17,7 @@ from metriclab.evaluation.space import Metric, Space
 from metriclab.evaluation.task import Task
 from metriclab.ranges import is_number, require_choice, require_count
 
+Comparison = Literal[Metric, "precomputed"]
 Extra = Literal["map", "mrr", "nmi", "knn", "forest"]
 
 _MOST_RESAMPLES = 100_000
@@ -26,7 +29,7 @@ class Evaluator:
 
     Attributes:
         ks: The K of each Recall@K and Precision@K.
-        metric: How embeddings are compared.
+        metric: How embeddings are compared, or "precomputed" if distances are given in their place.
         route: How the search runs, which changes its speed and never its result.
         extras: Costlier scores: mAP, MRR, k-means NMI, and the accuracy of a k-NN or a forest probe.
         fars: False-accept rates at which to give the true-accept rate.
@@ -36,7 +39,7 @@ class Evaluator:
     """
 
     ks: Sequence[int] = (1, 2, 4, 8)
-    metric: Metric = "cosine"
+    metric: Comparison = "cosine"
     route: Route = "auto"
     extras: Sequence[Extra] = ()
     fars: Sequence[float] = ()
@@ -59,7 +62,7 @@ class Evaluator:
                 raise InputError(f"A false-accept rate must be at least 0 and below 1, not {far!r}.")
         if not (is_number(self.probe_fraction) and 0 < self.probe_fraction < 1):
             raise InputError(f"probe_fraction must lie between 0 and 1, not {self.probe_fraction!r}.")
-        require_choice("metric", self.metric, get_args(Metric))
+        require_choice("metric", self.metric, get_args(Comparison))
         require_choice("route", self.route, get_args(Route))
         require_count("bootstrap", self.bootstrap, 0, _MOST_RESAMPLES)
         require_count("seed", self.seed, 0, 2**32 - 1)
@@ -81,17 +84,36 @@ class Evaluator:
         gallery_labels: Any = None,
         groups: Any = None,
         gallery_groups: Any = None,
+        *,
+        distance: Distance | None = None,
     ) -> tuple[dict[str, Any], QueryScores]:
-        """What a call returns, and each query's own scores."""
-        task = Task.of(
-            Space.of(embeddings, gallery, self.metric), labels, gallery_labels, groups, gallery_groups
-        )
+        """What a call returns, and each query's own scores. The arguments are those of `evaluate`."""
+        space = self._space(embeddings, gallery, distance, leave_one_out=gallery_labels is None)
+        task = Task.of(space, labels, gallery_labels, groups, gallery_groups)
         overall = self._overall_scores(task)
         queries = self._query_scores(task)
         summary = queries.means() | overall | queries.counts()
         if self.bootstrap:
             summary["intervals"] = queries.intervals(self.bootstrap, self.seed)
         return summary, queries
+
+    def _space(
+        self, data: Any, gallery: Any, distance: Distance | None, leave_one_out: bool
+    ) -> Space | Given:
+        if self.metric != "precomputed" and distance is None:
+            return Space.of(data, gallery, self.metric)
+        if self.route in ("faiss", "gpu"):
+            raise InputError(f"The {self.route} route knows only cosine and Euclidean distances. Use auto.")
+        if unfit := [extra for extra in self.extras if extra not in metrics.WHOLE_RANKING]:
+            raise InputError(f"The {unfit[0]} score needs the cosine or Euclidean metric. Leave it out.")
+        if self.metric != "precomputed" and distance is not None:
+            return Given.of_function(distance, data, gallery)
+        if gallery is not None or distance is not None:
+            raise InputError(
+                "Precomputed distances take neither a gallery nor a distance. "
+                "Give one matrix of queries × gallery rows, and gallery_labels."
+            )
+        return Given.of_matrix(data, leave_one_out)
 
     def _query_scores(self, task: Task) -> QueryScores:
         scores: dict[str, np.ndarray] = {}
@@ -111,7 +133,8 @@ class Evaluator:
         if "forest" in self.extras:
             scores["forest_accuracy"] = probes.forest_accuracy(task, self.probe_fraction, self.seed)
         if "knn" in self.extras:
-            scores["knn_accuracy"] = probes.knn_accuracy(task, self.probe_fraction, self.seed)
+            route: Search = "faiss" if self.route == "faiss" else "dense"
+            scores["knn_accuracy"] = probes.knn_accuracy(task, self.probe_fraction, self.seed, route)
         if "nmi" in self.extras:
             scores["nmi"] = probes.clustering_nmi(task, self.seed)
         return scores | (true_accept_rates(task, self.fars) if self.fars else {})
@@ -123,10 +146,11 @@ def evaluate(
     gallery: Any = None,
     gallery_labels: Any = None,
     ks: Sequence[int] = (1, 2, 4, 8),
-    metric: Metric = "cosine",
+    metric: Comparison = "cosine",
     *,
     groups: Any = None,
     gallery_groups: Any = None,
+    distance: Distance | None = None,
     per_class: bool = False,
     per_query: bool = False,
     **settings: Any,
@@ -139,9 +163,12 @@ def evaluate(
         gallery: What the queries search. Without it, each searches all the others.
         gallery_labels: One label for each gallery row.
         ks: The K of each Recall@K and Precision@K.
-        metric: "cosine" or "euclidean".
+        metric: "cosine", "euclidean" or "precomputed". With the last, `embeddings` holds distances, smaller
+            being nearer: a square matrix, or queries × gallery rows if there are `gallery_labels`.
         groups: One id for each query, which then never meets a row with the same id.
         gallery_groups: One id for each gallery row.
+        distance: Replaces the metric. It is called with blocks of B queries and M gallery rows as NumPy
+            arrays, and returns B × M distances.
         per_class: Add "per_class", a list with one record per label.
         per_query: Add "per_query", a list with one record per query.
         **settings: Other fields of `Evaluator`, such as `extras=["map"]` or `bootstrap=1000`.
@@ -151,7 +178,9 @@ def evaluate(
         and of those "skipped" because nothing in the gallery has their label.
     """
     evaluator = Evaluator(ks, metric, **settings)
-    summary, queries = evaluator.detailed(embeddings, labels, gallery, gallery_labels, groups, gallery_groups)
+    summary, queries = evaluator.detailed(
+        embeddings, labels, gallery, gallery_labels, groups, gallery_groups, distance=distance
+    )
     if per_class:
         summary["per_class"] = queries.per_class()
     if per_query:

@@ -13,8 +13,8 @@ def gpu_of(values: Any) -> Any:
     return values.device if getattr(values, "is_cuda", False) else None
 
 
-def as_matrix(values: Any, name: str) -> np.ndarray:
-    """`values` as a finite matrix with one row per item. An array is not copied."""
+def as_array(values: Any, name: str) -> np.ndarray:
+    """`values` as real numbers. An array is not copied."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = (values.float() if values.element_size() < 4 else values).numpy()  # NumPy has no bf16
@@ -24,11 +24,32 @@ def as_matrix(values: Any, name: str) -> np.ndarray:
         raise InputError(f"The {name} must be one array of numbers, with rows of equal length.") from error
     if not np.can_cast(matrix.dtype, np.float64):
         raise InputError(f"The {name} must be real numbers, not {matrix.dtype}.")
+    return matrix
+
+
+def as_matrix(values: Any, name: str, finite: bool = True) -> np.ndarray:
+    """`values` as a matrix with one row per item. An array is not copied."""
+    matrix = as_array(values, name)
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(f"The {name} must have shape (items, dimensions), neither 0, not {matrix.shape}.")
-    finite = np.isfinite(matrix.min(axis=1)) & np.isfinite(matrix.max(axis=1))
-    refuse_rows(~finite, f"of the {name} holds NaN or infinity", "Remove it, or check what produced it.")
+    if finite:
+        sound = np.isfinite(matrix.min(axis=1)) & np.isfinite(matrix.max(axis=1))
+        refuse_rows(~sound, f"of the {name} holds NaN or infinity", "Remove it, or check what produced it.")
     return matrix
+
+
+def as_sides(embeddings: Any, gallery: Any) -> dict[str, np.ndarray]:
+    """The queries, and the gallery if there is one, under their names."""
+    sides = {"embeddings": as_matrix(embeddings, "embeddings")}
+    if gallery is not None:
+        sides["gallery"] = as_matrix(gallery, "gallery")
+    widths = [matrix.shape[1] for matrix in sides.values()]
+    if widths[0] != widths[-1]:
+        raise InputError(
+            f"The queries have {widths[0]} dimensions and the gallery has {widths[-1]}. "
+            "Embed both with the same model."
+        )
+    return sides
 
 
 def refuse_rows(bad: np.ndarray, problem: str, advice: str) -> None:

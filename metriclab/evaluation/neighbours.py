@@ -1,5 +1,6 @@
 """Lists of nearest neighbours. Each search returns the same sorted keys, with NEVER past the last row."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads, thread_count
+from metriclab.evaluation.given import Given
 from metriclab.evaluation.space import NEVER, Metric, Space
 from metriclab.evaluation.task import Groups
 from metriclab.ranges import require_choice, require_count
@@ -45,17 +47,25 @@ def nearest(
     return scores, rows
 
 
-def search(space: Space, groups: Groups, queries: np.ndarray, k: int, route: Search, keep: Keep) -> None:
+def search(
+    space: Space | Given, groups: Groups, queries: np.ndarray, k: int, route: Search, keep: Keep
+) -> None:
     """Call `keep(block, keys)` with the `k` best keys of each block of `queries`, from any thread."""
-    if route == "auto":
-        short = k <= max(128, len(space.gallery) // 32)
-        route = "gpu" if space.gpu else "faiss" if short else "dense"
-    if route == "gpu":
+    size = len(space.gallery)
+    if isinstance(space, Given):  # in the caller's thread, as the caller's function may need
+        for part in blocks(len(queries), min(256, 4 * _LISTED_KEYS // size)):
+            block = queries[part]
+            keep(block, space.nearest_rows(block, groups.queries[block, None] == groups.gallery, k))
+    elif route == "gpu" or (route == "auto" and space.gpu):
         _search_torch(space, groups, queries, k, keep, space.gpu or _default_gpu())
     elif route == "faiss":
-        unsettled = _search_faiss(space, groups, queries, k, keep)
-        _search_dense(space, groups, unsettled, k, keep)
+        spare = _SPARE
+        while len(queries):
+            queries, spare = _search_faiss(space, groups, queries, k, keep, spare), 16 * spare
     else:
+        # On macOS, FAISS's OpenMP runtime can clash with torch's.
+        if route == "auto" and k <= max(128, size // 32) and sys.platform != "darwin":
+            queries = _search_faiss(space, groups, queries, k, keep, _SPARE)
         _search_dense(space, groups, queries, k, keep)
 
 
@@ -75,11 +85,13 @@ def _search_dense(space: Space, groups: Groups, queries: np.ndarray, k: int, kee
     in_threads(work, blocks(len(queries), min(256, _DENSE_KEYS // thread_count() // len(rows))))
 
 
-def _search_faiss(space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Keep) -> np.ndarray:
+def _search_faiss(
+    space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Keep, spare: int
+) -> np.ndarray:
     """FAISS proposes, and near-ties are measured again. Returns the queries whose ties outran the list."""
     import faiss
 
-    width = min(k + int(groups.sizes.max()) + _SPARE, len(space.gallery))
+    width = min(k + int(groups.sizes.max()) + spare, len(space.gallery))
     unsettled = []
     for part in blocks(len(queries), _LISTED_KEYS // width):
         block = queries[part]
@@ -93,7 +105,10 @@ def _search_faiss(space: Space, groups: Groups, queries: np.ndarray, k: int, kee
         close = np.diff(distances) <= 2 * slack[:, 1:]
         unlisted = distances[:, -1] - 2 * slack[:, -1]  # no row that FAISS left out is nearer than this
         owners, places = np.nonzero(np.pad(close, [(0, 0), (1, 0)]) | np.pad(close, [(0, 0), (0, 1)]))
-        distances[owners, places] = space.pair_distances(block[owners], rows[owners, places])
+        if 16 * len(owners) > len(block) * len(space.gallery):  # so many that whole rows are cheaper
+            distances = np.take_along_axis(space.distances(block), rows, 1)
+        else:
+            distances[owners, places] = space.pair_distances(block[owners], rows[owners, places])
         keys = space.keys(distances, rows)
         keys[groups.queries[block, None] == groups.gallery[rows]] = NEVER
         keys = np.sort(keys)[:, :k]

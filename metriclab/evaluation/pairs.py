@@ -8,6 +8,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads
+from metriclab.evaluation.given import Given, sortable
 from metriclab.evaluation.task import Task
 
 _TILE = 512
@@ -44,20 +45,23 @@ def _histograms(task: Task, bin_of: Callable[[np.ndarray], np.ndarray], ranges: 
     """Counts by bin of the pairs with different labels (row 0) and with the same (row 1)."""
     space, bins = task.space, ranges * _DIGIT
     totals, lock = np.zeros(2 * bins, np.int64), Lock()
+    given = isinstance(space, Given)  # may then be negative or asymmetric, and is read in the caller's thread
+    halved = space.leave_one_out and not given
 
     def work(part: slice) -> None:
         queries = np.arange(part.start, part.stop)
-        gallery = np.arange(part.start if space.leave_one_out else 0, len(space.gallery))
+        gallery = np.arange(part.start if halved else 0, len(space.gallery))
         for columns in blocks(len(gallery), 2 * _TILE):
             rows = gallery[columns]
-            places = bin_of(space.distances(queries, rows).astype(np.float32).view(np.int32))
+            distances = space.distances(queries, rows).astype(np.float32)
+            places = bin_of(sortable(distances) + np.int64(2**31) if given else distances.view(np.int32))
             places += (task.labels[part, None] == task.gallery_labels[rows]) * np.int32(bins)
             counted = task.groups.queries[part, None] != task.groups.gallery[rows]
-            if space.leave_one_out:
+            if halved:
                 counted &= queries[:, None] < rows
             counts = np.bincount(places[counted], minlength=len(totals))
             with lock:
                 totals[:] += counts
 
-    in_threads(work, blocks(len(space.queries), _TILE))
+    list((map if given else in_threads)(work, blocks(len(space.queries), _TILE)))
     return totals.reshape(2, bins)

@@ -9,7 +9,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import thread_count
-from metriclab.evaluation.neighbours import nearest
+from metriclab.evaluation.neighbours import Search, nearest
 from metriclab.evaluation.task import Task
 
 _VOTERS = 3
@@ -30,11 +30,11 @@ def clustering_nmi(task: Task, seed: int) -> float:
     return float(normalized_mutual_info_score(labels, clusters))
 
 
-def knn_accuracy(task: Task, fraction: float, seed: int) -> float:
+def knn_accuracy(task: Task, fraction: float, seed: int, route: Search) -> float:
     """The accuracy of a vote among the three nearest fitted rows. The nearest wins a draw."""
     vectors, labels, groups = _pooled(task)
     fitted, scored = split_classes(labels, groups, fraction, seed)
-    _, rows = nearest(vectors[scored], vectors[fitted], _VOTERS, task.space.metric, route="dense")
+    _, rows = nearest(vectors[scored], vectors[fitted], _VOTERS, task.space.metric, route=route)
     votes = labels[fitted][rows]
     winners = (votes[:, :, None] == votes[:, None, :]).sum(axis=2).argmax(axis=1)
     return float(np.mean(votes[np.arange(len(votes)), winners] == labels[scored]))

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from metriclab.evaluation.blocks import blocks, in_threads
+from metriclab.evaluation.given import Given
 from metriclab.evaluation.metrics import Hits
 from metriclab.evaluation.neighbours import Search, search
 from metriclab.evaluation.space import NEVER
@@ -28,9 +29,10 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
     """
     space = task.space
     depths = np.where(task.relevant > 0, np.maximum(task.relevant, min(depth, len(space.gallery))), 0)
-    if route == "auto" and not space.gpu and len(space.queries) * len(space.gallery) >= _TILED_FROM:
-        route = "tiled"
-    if route == "tiled":
+    large = len(space.queries) * len(space.gallery) >= _TILED_FROM
+    if isinstance(space, Given):
+        route = "dense"
+    elif route == "tiled" or (route == "auto" and large and not space.gpu):
         depths[_count_in_tiles(task, depths, keep)] = 0
         route = "dense"
 

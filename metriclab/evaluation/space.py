@@ -10,6 +10,7 @@ A *key* is that distance's float64 bits with the gallery row in the lowest ones.
 distance, and then by row. Routes that multiply in float32 trust an order only beyond `Space.slack`.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads
-from metriclab.evaluation.inputs import as_matrix, gpu_of, refuse_rows
+from metriclab.evaluation.inputs import as_sides, gpu_of, refuse_rows
 from metriclab.ranges import require_choice
 
 Metric = Literal["cosine", "euclidean"]
@@ -28,35 +29,11 @@ _CACHED = 2**16  # float64 values that stay in a core's cache between passes
 
 
 @dataclass(frozen=True)
-class Space:
-    """Queries and gallery, rounded. For leave-one-out they are the same array."""
+class Points(ABC):
+    """Queries and a gallery, with distances between them. For leave-one-out they are the same array."""
 
-    metric: Metric
     queries: np.ndarray
     gallery: np.ndarray
-    query_halves: np.ndarray
-    gallery_halves: np.ndarray
-    scale: float  # a length here, times this, is a length in the caller's units
-    gpu: Any  # the CUDA device that the embeddings came from, or None
-
-    @classmethod
-    def of(cls, embeddings: Any, gallery: Any, metric: Metric) -> Self:
-        require_choice("metric", metric, get_args(Metric))
-        sides = {"embeddings": as_matrix(embeddings, "embeddings")}
-        if gallery is not None:
-            sides["gallery"] = as_matrix(gallery, "gallery")
-        widths = [matrix.shape[1] for matrix in sides.values()]
-        if widths[0] != widths[-1]:
-            raise InputError(
-                f"The queries have {widths[0]} dimensions and the gallery has {widths[-1]}. "
-                "Embed both with the same model."
-            )
-        if metric == "cosine":
-            scale, done = 1.0, [_directions(matrix, name) for name, matrix in sides.items()]
-        else:
-            scale, done = _positions(list(sides.values()))
-        gpu = gpu_of(embeddings) or gpu_of(gallery)
-        return cls(metric, done[0][0], done[-1][0], done[0][1], done[-1][1], scale, gpu)
 
     @property
     def leave_one_out(self) -> bool:
@@ -66,8 +43,44 @@ class Space:
     def row_mask(self) -> int:
         return (1 << len(self.gallery).bit_length()) - 1
 
+    @abstractmethod
     def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Exact distances from each of `queries` to each of the gallery's `rows` (default: all)."""
+
+    @abstractmethod
+    def require_spread(self) -> None:
+        """Refuse points that all coincide."""
+
+
+@dataclass(frozen=True)
+class Space(Points):
+    """Points under a built-in metric, rounded."""
+
+    metric: Metric
+    query_halves: np.ndarray
+    gallery_halves: np.ndarray
+    scale: float  # a length here, times this, is a length in the caller's units
+    gpu: Any  # the CUDA device that the embeddings came from, or None
+
+    @classmethod
+    def of(cls, embeddings: Any, gallery: Any, metric: Metric) -> Self:
+        require_choice("metric", metric, get_args(Metric))
+        sides = as_sides(embeddings, gallery)
+        if metric == "cosine":
+            scale, done = 1.0, [_directions(matrix, name) for name, matrix in sides.items()]
+        else:
+            scale, done = _positions(list(sides.values()))
+        gpu = gpu_of(embeddings) or gpu_of(gallery)
+        return cls(done[0][0], done[-1][0], metric, done[0][1], done[-1][1], scale, gpu)
+
+    def require_spread(self) -> None:
+        if all(np.array_equal(row, self.queries[0]) for side in (self.queries, self.gallery) for row in side):
+            raise InputError(
+                f"All embeddings are identical under the {self.metric} metric, so their ranking means "
+                "nothing. The model has probably collapsed."
+            )
+
+    def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         left = -self.queries[queries].astype(np.float64)
         out = np.empty((len(queries), len(self.gallery if rows is None else rows)))
         for part in blocks(out.shape[1], 4 * _CACHED // max(left.shape)):

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.inputs import encode, refuse_rows
-from metriclab.evaluation.space import Space
+from metriclab.evaluation.space import Points
+
+Where = TypeVar("Where", bound=Points)
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Groups:
     gallery: np.ndarray
 
     @classmethod
-    def of(cls, space: Space, groups: Any = None, gallery_groups: Any = None) -> Self:
+    def of(cls, space: Points, groups: Any = None, gallery_groups: Any = None) -> Self:
         _require_both_sides(space, "groups", groups, gallery_groups)
         book: dict[Any, int] = {}
 
@@ -43,8 +45,8 @@ class Groups:
 
 
 @dataclass(frozen=True)
-class Task:
-    space: Space
+class Task(Generic[Where]):
+    space: Where
     groups: Groups
     classes: list[Any]  # the labels as given; the arrays below hold positions in this list
     labels: np.ndarray
@@ -52,7 +54,7 @@ class Task:
     relevant: np.ndarray  # R: the number of right gallery rows for each query
 
     @classmethod
-    def of(cls, space: Space, labels: Any, gallery_labels: Any, groups: Any, gallery_groups: Any) -> Self:
+    def of(cls, space: Where, labels: Any, gallery_labels: Any, groups: Any, gallery_groups: Any) -> Self:
         book: dict[Any, int] = {}
         ours = theirs = _label_codes(labels, "labels", len(space.queries), book)
         _require_both_sides(space, "labels", labels, gallery_labels)
@@ -85,14 +87,7 @@ class Task:
                     f"Check that labels such as {ours!r:.40} and {theirs!r:.40} are of one kind."
                 )
             raise InputError(f"No query can be scored: {cause}")
-        first = self.space.queries[0]
-        if all(
-            np.array_equal(row, first) for side in (self.space.queries, self.space.gallery) for row in side
-        ):
-            raise InputError(
-                f"All embeddings are identical under the {self.space.metric} metric, so their ranking means "
-                "nothing. The model has probably collapsed."
-            )
+        self.space.require_spread()
 
 
 def _label_codes(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarray:
@@ -101,7 +96,7 @@ def _label_codes(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.
     return codes
 
 
-def _require_both_sides(space: Space, name: str, ours: Any, theirs: Any) -> None:
+def _require_both_sides(space: Points, name: str, ours: Any, theirs: Any) -> None:
     if space.leave_one_out:
         if theirs is not None:
             raise InputError(f"Gallery {name} were given without a gallery. Give both, or neither.")

@@ -20,7 +20,7 @@ class ArcFaceLoss(NormalizedSoftmaxLoss):
     """
 
     def __init__(
-        self, num_classes: int, embedding_dim: int, margin: float = 0.5, scale: float = 64.0
+        self, num_classes: int, embedding_dim: int, margin: float = 0.2, scale: float = 16.0
     ) -> None:
         super().__init__(num_classes, embedding_dim, scale)
         self.margin = require_within("margin (in radians)", margin, 0, math.pi / 2)

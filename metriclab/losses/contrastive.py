@@ -13,7 +13,7 @@ class ContrastiveLoss(PairLoss):
     a batch's many negatives would swamp a common one.
     """
 
-    def __init__(self, margin: float = 1.0) -> None:
+    def __init__(self, margin: float = 2.0) -> None:
         super().__init__()
         self.margin = require_positive("margin", margin)
 

@@ -12,7 +12,7 @@ class CosFaceLoss(NormalizedSoftmaxLoss):
     """A normalized softmax in which the true class's cosine is cos θ − margin (Wang et al., 2018)."""
 
     def __init__(
-        self, num_classes: int, embedding_dim: int, margin: float = 0.35, scale: float = 64.0
+        self, num_classes: int, embedding_dim: int, margin: float = 0.15, scale: float = 16.0
     ) -> None:
         super().__init__(num_classes, embedding_dim, scale)
         self.margin = require_within("margin", margin)

@@ -13,7 +13,7 @@ class LMNNLoss(PairLoss):
     above 0. A miner chooses among these triplets, and leaves the pull alone.
     """
 
-    def __init__(self, k: int = 3, mu: float = 0.5, margin: float = 0.2) -> None:
+    def __init__(self, k: int = 3, mu: float = 0.98, margin: float = 0.3) -> None:
         super().__init__()
         self.k = require_count("k", k)
         self.mu = require_within("mu", mu, 0, 1)

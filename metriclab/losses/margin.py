@@ -15,7 +15,7 @@ class MarginLoss(PairLoss):
     divided by the number of these terms that are above 0. With `learn_beta`, beta is a parameter.
     """
 
-    def __init__(self, margin: float = 0.2, beta: float = 1.2, learn_beta: bool = False) -> None:
+    def __init__(self, margin: float = 0.3, beta: float = 1.2, learn_beta: bool = False) -> None:
         super().__init__()
         self.margin = require_within("margin", margin)
         beta = require_within("beta", beta)

@@ -13,7 +13,7 @@ class MultiSimilarityLoss(PairLoss):
     push = log(1 + Σ_n exp(beta · (s − base))) / beta
     """
 
-    def __init__(self, alpha: float = 2.0, beta: float = 50.0, base: float = 0.5) -> None:
+    def __init__(self, alpha: float = 2.0, beta: float = 10.0, base: float = 0.5) -> None:
         super().__init__()
         self.alpha = require_positive("alpha", alpha)
         self.beta = require_positive("beta", beta)

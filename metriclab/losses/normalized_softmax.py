@@ -13,7 +13,7 @@ class NormalizedSoftmaxLoss(ClassLoss):
     `weight` is classes × dim.
     """
 
-    def __init__(self, num_classes: int, embedding_dim: int, scale: float = 20.0) -> None:
+    def __init__(self, num_classes: int, embedding_dim: int, scale: float = 12.0) -> None:
         super().__init__(num_classes, embedding_dim)
         self.scale = require_positive("scale", scale)
 

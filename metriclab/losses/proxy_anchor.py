@@ -16,7 +16,7 @@ class ProxyAnchorLoss(ClassLoss):
     """
 
     def __init__(
-        self, num_classes: int, embedding_dim: int, margin: float = 0.1, scale: float = 32.0
+        self, num_classes: int, embedding_dim: int, margin: float = 0.1, scale: float = 12.0
     ) -> None:
         super().__init__(num_classes, embedding_dim)
         self.margin = require_within("margin", margin)

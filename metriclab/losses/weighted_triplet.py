@@ -11,7 +11,7 @@ class WeightedTripletLoss(PairLoss):
     d is the batch's distance: by default the Euclidean one between unit-length embeddings.
     """
 
-    def __init__(self, margin: float = 0.2) -> None:
+    def __init__(self, margin: float = 0.1) -> None:
         super().__init__()
         self.margin = require_within("margin", margin)
 

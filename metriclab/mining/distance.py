@@ -37,9 +37,10 @@ def _flatten_cusps(values: Tensor, anchors: Tensor) -> None:
     A root or an arcosh has one at distance 0. Masking `values` is too late, since 0 · ∞ is NaN, and
     cleaning the anchors' gradient would lose what all their other pairs add to it.
     """
-    seen, waiting = {None, anchors.grad_fn}, [values.grad_fn]
+    seen, waiting = {anchors.grad_fn}, [values.grad_fn]
     while waiting:
-        if (node := waiting.pop()) not in seen and node is not None:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.next_functions:  # a parameter's outlives the step
             seen.add(node)
             node.register_hook(_finite)
             waiting += [earlier for earlier, _ in node.next_functions]

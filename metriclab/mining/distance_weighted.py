@@ -18,8 +18,8 @@ class DistanceWeightedMiner:
     Distances under `cutoff` count as `cutoff`, and negatives at `max_distance` or more are never drawn.
     """
 
-    cutoff: float = 0.5
-    max_distance: float = 1.4
+    cutoff: float = 1.3
+    max_distance: float = 1.5
 
     def __post_init__(self) -> None:
         require_positive("cutoff", self.cutoff)

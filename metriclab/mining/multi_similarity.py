@@ -15,7 +15,7 @@ class MultiSimilarityMiner:
     s(a,n) > min s(a,p) − epsilon.
     """
 
-    epsilon: float = 0.1
+    epsilon: float = 0.02
 
     def __post_init__(self) -> None:
         require_within("epsilon", self.epsilon)

@@ -11,7 +11,7 @@ from metriclab.ranges import require_count
 class RandomMiner:
     """`per_anchor` uniform (positive, negative) draws for each anchor, from torch's global generator."""
 
-    per_anchor: int = 1
+    per_anchor: int = 32
 
     def __post_init__(self) -> None:
         require_count("per_anchor", self.per_anchor)

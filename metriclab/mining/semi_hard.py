@@ -11,7 +11,7 @@ from metriclab.ranges import require_positive
 class SemiHardMiner:
     """Every triplet with d(a,p) < d(a,n) < d(a,p) + margin (Schroff, Kalenichenko and Philbin, 2015)."""
 
-    margin: float = 0.2
+    margin: float = 0.05
 
     def __post_init__(self) -> None:
         require_positive("margin", self.margin)

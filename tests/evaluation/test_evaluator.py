@@ -227,6 +227,7 @@ def test_the_configs_build_evaluators():
             path.stem: instantiate(compose(f"evaluator/{path.stem}").evaluator)
             for path in CONFIGS.glob("evaluator/*")
         }
-    assert built["faiss"] == Evaluator()
+    assert built["auto"] == Evaluator()
+    assert built["faiss"] == Evaluator(route="faiss")
     assert built["numpy"] == Evaluator(route="tiled")
     assert built["probes"] == Evaluator(extras=["knn", "forest"])

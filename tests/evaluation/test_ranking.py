@@ -192,6 +192,30 @@ def test_the_tiled_route_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+@pytest.mark.parametrize("kind", ["mostly one vector", "one huge class", "binary codes"])
+@pytest.mark.parametrize("extras", [["knn"], ["map"]])
+def test_the_faiss_route_hands_nothing_to_another_search(kind, extras, monkeypatch):
+    data = awkward(kind, "cosine")
+    expected = evaluate(*data, extras=extras, route="dense", per_query=True)
+    monkeypatch.setattr(neighbours, "_search_dense", None)
+    monkeypatch.setattr(ranking, "_TILED_FROM", 0)
+    monkeypatch.setattr(ranking, "_count_in_tiles", None)
+    assert evaluate(*data, extras=extras, route="faiss", per_query=True) == expected
+
+
+def test_defaults_never_import_faiss_on_macos(clusters, monkeypatch):
+    vectors, labels = clusters()
+
+    def results():
+        scores = evaluate(vectors, labels, extras=["map", "knn"], fars=[0.1]), evaluate(vectors, labels)
+        return scores, nearest(vectors, None, 3)[1].tolist()
+
+    expected = results()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setitem(sys.modules, "faiss", None)  # an import now fails
+    assert results() == expected
+
+
 def test_a_missing_device_is_named(clusters, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InputError, match="needs a CUDA device"):

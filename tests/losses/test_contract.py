@@ -1,9 +1,12 @@
 """What holds for every loss config, and for losses from elsewhere."""
 
+import inspect
 import math
 
 import pytest
 import torch
+import yaml
+from hydra.utils import get_class
 from pytorch_metric_learning import losses as peer
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -33,6 +36,21 @@ def test_every_loss_config_passes_the_public_check(name):
         assert config["default_miner"] in miners_for(loss)
     for corner in reference.search_corners(config):
         assert losses.as_loss(build(corner))(torch.randn(8, 8), torch.arange(8) % 2).isfinite()
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(p for group in ("loss", "miner") for p in (reference.CONFIGS / group).glob("*.yaml")),
+    ids=lambda p: p.stem,
+)
+def test_python_has_the_defaults_of_the_config(path):
+    config = yaml.safe_load(path.read_text(encoding="utf-8")) or {}
+    if "_target_" in config and "defaults" not in config:
+        for name, parameter in inspect.signature(get_class(config["_target_"])).parameters.items():
+            if parameter.default is not parameter.empty and "${" not in str(config[name]):
+                assert parameter.default == (
+                    tuple(value) if isinstance(value := config[name], list) else value
+                ), name
 
 
 @every_loss

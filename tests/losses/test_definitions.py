@@ -1,6 +1,7 @@
 """Every loss against plain float64 loops and against pytorch-metric-learning, in value and gradient."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -167,10 +168,22 @@ def proxy_anchor(loss, s, labels):
 @pytest.mark.parametrize(
     ("make", "definition", "make_peer"),
     [
-        (losses.NormalizedSoftmaxLoss, softmax_with(lambda x: x), peer.NormalizedSoftmaxLoss),
-        (losses.CosFaceLoss, softmax_with(lambda x: x - 0.35), peer.CosFaceLoss),
-        (losses.ArcFaceLoss, softmax_with(arc), lambda *sizes: peer.ArcFaceLoss(*sizes, math.degrees(0.5))),
-        (losses.ProxyAnchorLoss, proxy_anchor, peer.ProxyAnchorLoss),
+        (
+            partial(losses.NormalizedSoftmaxLoss, scale=20),
+            softmax_with(lambda x: x),
+            peer.NormalizedSoftmaxLoss,
+        ),
+        (
+            partial(losses.CosFaceLoss, margin=0.35, scale=64),
+            softmax_with(lambda x: x - 0.35),
+            peer.CosFaceLoss,
+        ),
+        (
+            partial(losses.ArcFaceLoss, margin=0.5, scale=64),
+            softmax_with(arc),
+            lambda *sizes: peer.ArcFaceLoss(*sizes, math.degrees(0.5)),
+        ),
+        (partial(losses.ProxyAnchorLoss, scale=32), proxy_anchor, peer.ProxyAnchorLoss),
     ],
     ids=["normalized_softmax", "cosface", "arcface", "proxy_anchor"],
 )
@@ -193,7 +206,7 @@ def test_proxy_losses_match_loops_and_pytorch_metric_learning(make, definition, 
         (None, lambda *_: None),
         (mining.SemiHardMiner(0.3), peer_miners.TripletMarginMiner(0.3, "semihard")),
         (mining.HardestMiner(), peer_miners.BatchHardMiner()),
-        (mining.MultiSimilarityMiner(), peer_miners.MultiSimilarityMiner()),
+        (mining.MultiSimilarityMiner(0.1), peer_miners.MultiSimilarityMiner()),
     ],
     ids=["all", "semi_hard", "hard", "multi_similarity"],
 )
@@ -201,9 +214,9 @@ def test_proxy_losses_match_loops_and_pytorch_metric_learning(make, definition, 
     ("loss", "theirs"),
     [
         (losses.WeightedTripletLoss(0.2), peer.TripletMarginLoss(0.2)),
-        (losses.MultiSimilarityLoss(), peer.MultiSimilarityLoss()),
+        (losses.MultiSimilarityLoss(beta=50), peer.MultiSimilarityLoss()),
         (losses.SupConLoss(), peer.SupConLoss()),
-        (losses.MarginLoss(), peer.MarginLoss()),
+        (losses.MarginLoss(0.2), peer.MarginLoss()),
     ],
     ids=["triplet", "multi_similarity", "supcon", "margin"],
 )
@@ -219,4 +232,6 @@ def test_the_lmnn_push_is_the_squared_triplet_loss_when_all_positives_are_target
         0.2, distance=distances.LpDistance(power=2), reducer=reducers.AvgNonZeroReducer()
     )
     wanted = theirs(embeddings.requires_grad_(), labels)
-    assert_same(losses.LMNNLoss(k=100, mu=1.0)(embeddings, labels), wanted, [embeddings], tolerance=1e-6)
+    assert_same(
+        losses.LMNNLoss(k=100, mu=1.0, margin=0.2)(embeddings, labels), wanted, [embeddings], tolerance=1e-6
+    )

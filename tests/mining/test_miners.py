@@ -82,7 +82,7 @@ def test_distance_weighted_draws_follow_the_inverse_density():
     labels = torch.tensor([0] * 300 + [1, 2, 3, 4, 5])  # 300 copies of one anchor make many draws
     torch.manual_seed(0)
     batch = Batch(embeddings[labels], labels)
-    drawn = batch.as_matrix(mining.DistanceWeightedMiner()(batch).triplets()[1])[:300, 300:].sum(0)
+    drawn = batch.as_matrix(mining.DistanceWeightedMiner(0.5, 1.4)(batch).triplets()[1])[:300, 300:].sum(0)
 
     distances = [max(0.5, 2 * math.sin(angle / 2)) for angle in angles[1:]]
     odds = torch.tensor([(d < 1.4) / (d**2 * (1 - d**2 / 4) ** 0.5) for d in distances]).double()
@@ -96,7 +96,7 @@ def test_one_duplicate_across_classes_leaves_other_anchors_their_triplets():
     embeddings, labels = torch.randn(64, 512) + 0.5, torch.arange(64) // 4
     embeddings[4] = embeddings[0]
     batch = Batch(embeddings, labels)
-    negatives = batch.as_matrix(mining.DistanceWeightedMiner()(batch).triplets()[1])
+    negatives = batch.as_matrix(mining.DistanceWeightedMiner(0.5, 1.4)(batch).triplets()[1])
     assert negatives.sum(1).tolist() == [3] * 64
     assert negatives[0, 4] == 3
 

@@ -1,0 +1,88 @@
+"""Distances that the caller gives, as a matrix or as a function. They are ranked as they are, unrounded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from metriclab.errors import InputError
+from metriclab.evaluation.blocks import blocks
+from metriclab.evaluation.inputs import as_array, as_matrix, as_sides
+from metriclab.evaluation.space import NEVER, Points
+
+Distance = Callable[[np.ndarray, np.ndarray], Any]
+
+_BROADCAST = 2**22  # queries × rows × dimensions in one call, since a function may well build all of them
+
+
+@dataclass(frozen=True)
+class Given(Points):
+    """Queries and gallery with the function that compares them. Those of a matrix are its row numbers."""
+
+    distance: Distance
+
+    @classmethod
+    def of_function(cls, distance: Distance, embeddings: Any, gallery: Any) -> Self:
+        if not callable(distance):
+            raise InputError(f"distance must be a function of queries and gallery rows, not {distance!r}.")
+        sides = list(as_sides(embeddings, gallery).values())
+        # A view, so that a gallery that is the same array does not stand for leave-one-out.
+        return cls(sides[0], sides[0] if gallery is None else sides[1].view(), distance)
+
+    @classmethod
+    def of_matrix(cls, distances: Any, leave_one_out: bool) -> Self:
+        matrix = as_matrix(distances, "distances", finite=False)
+        queries, gallery = (np.arange(length)[:, None] for length in matrix.shape)
+        if leave_one_out and len(queries) != len(gallery):
+            raise InputError(
+                f"Precomputed distances of shape {matrix.shape} are not square. "
+                "If they are queries × gallery rows, give gallery_labels."
+            )
+        return cls(
+            queries, queries if leave_one_out else gallery, lambda down, across: matrix[down, across.T]
+        )
+
+    def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        left, right = self.queries[queries], self.gallery if rows is None else self.gallery[rows]
+        out = np.empty((len(left), len(right)))
+        for part in blocks(len(right), _BROADCAST // left.size):
+            tile = as_array(self.distance(left, right[part]), "distances")
+            if tile.shape != (shape := out[:, part].shape):
+                raise InputError(
+                    f"The distance must return the shape {shape}, queries × gallery rows, not {tile.shape}."
+                )
+            out[:, part] = tile
+        return np.negative(out, out=out) if getattr(self.distance, "is_inverted", False) else out
+
+    def require_spread(self) -> None:
+        first = self.distances(np.arange(1))[0, 0]
+        rows = (self.distances(np.array([query])) for query in range(len(self.queries)))
+        if len(self.gallery) > 1 and all((row == first).all() for row in rows):
+            raise InputError(
+                "All distances are identical, so their ranking means nothing. "
+                "The model has probably collapsed."
+            )
+
+    def nearest_rows(self, queries: np.ndarray, left_out: np.ndarray, k: int) -> np.ndarray:
+        """The `k` nearest gallery rows that are not `left_out`, with NEVER past the last."""
+        distances = self.distances(queries)
+        if (unknown := np.isnan(distances) & ~left_out).any():
+            query, row = np.argwhere(unknown)[0]
+            raise InputError(
+                f"The distance from query {queries[query]} to row {row} is NaN. Check what produced it."
+            )
+        order = sortable(distances)
+        order[left_out] = NEVER
+        last = np.partition(order, k - 1)[:, k - 1, None]
+        ahead, tied = order < last, order == last
+        tied &= tied.cumsum(1, dtype=np.int32) <= k - ahead.sum(1, keepdims=True)
+        rows = np.nonzero(ahead | tied)[1].reshape(-1, k)
+        rows = np.take_along_axis(rows, np.take_along_axis(order, rows, 1).argsort(kind="stable"), 1)
+        return np.where(np.take_along_axis(left_out, rows, 1), NEVER, rows)
+
+
+def sortable(values: np.ndarray) -> np.ndarray:
+    """Integers of the same size, in the order of the floats `values`. Both zeros give 0."""
+    bits = np.abs(values).view(f"i{values.itemsize}")
+    return np.negative(bits, out=bits, where=values < 0)
