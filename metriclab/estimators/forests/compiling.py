@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import njit
 from numba.extending import overload, register_jitable
+
+from metriclab.estimators.compiling import compiled
 
 # Without numba's runtime (`_nrt`) a kernel cannot allocate, and so needs no reference counts, which
 # threads that share an array would fight over at every call.
@@ -15,10 +16,10 @@ _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file_
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, release the GIL, and keep the machine code on disk."""
+    """Compile a loop that Python calls."""
     # numba would notice changes to the kernel's own file only, and not to the code that it calls.
     function.__qualname__ += f"_{_SOURCES:08x}"
-    return njit(nogil=True, cache=True, **_OPTIONS)(function)
+    return compiled(**_OPTIONS)(function)
 
 
 def inner(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,9 +7,11 @@ from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_array
 
+from metriclab.errors import InputError
 from metriclab.estimators.forests.base import AlternatingForest
 from metriclab.estimators.forests.stepping import Stepping
 from metriclab.estimators.inputs import as_input_errors
+from metriclab.estimators.outliers import outlying_targets
 from metriclab.estimators.workers import Workers
 from metriclab.ranges import require_choice, require_positive
 
@@ -72,13 +74,23 @@ class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingF
         with as_input_errors():
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, input_name="y")
         n_trees = int(self.n_estimators)
-        standard, mean, spread = _standardise(targets.reshape(len(targets), -1))
+        standard, mean, spread = _standardise(self._within_reach(targets.reshape(len(targets), -1)))
         with Workers(self.n_jobs) as workers:
             stepping = Stepping(standard.T.copy(), n_trees, clip, gaussian, self.alternating, workers)
             self._grow(table, np.arange(len(targets)), stepping, workers)
         self._mean, self._spread, self.n_outputs_ = mean, spread, len(mean)
         self._leaves = np.concatenate(stepping.values).reshape(-1, *targets.shape[1:])
         return self
+
+    def _within_reach(self, y: np.ndarray) -> np.ndarray:
+        """Outliers would set the scale of y. A robust loss needs only their side, so they are clipped."""
+        far = outlying_targets(y)
+        if far.any() and self.loss == "squared":
+            raise InputError(
+                f"y is {y[far][0]:g} in row {np.argwhere(far)[0, 0]} (from 0), so far from the rest that it "
+                'would rule the fit. Correct it, drop the row, or set loss="huber".'
+            )
+        return y.clip(y.min(axis=0, where=~far, initial=np.inf), y.max(axis=0, where=~far, initial=-np.inf))
 
     def predict(self, X: ArrayLike, depth: int | None = None) -> np.ndarray:
         """The mean over trees of the value of each row's leaf, or node at `depth`. Shaped like y."""

@@ -17,6 +17,7 @@ from metriclab.estimators.lmnn.objective import Objective
 from metriclab.estimators.lmnn.solver import Solver
 from metriclab.estimators.lmnn.survey import Survey
 from metriclab.estimators.lmnn.targets import find_targets
+from metriclab.estimators.outliers import outlying_rows
 from metriclab.estimators.workers import Workers, blas
 from metriclab.ranges import require_count, require_within
 
@@ -48,6 +49,7 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     components_ : L, n_components × n_features.
     cost_ : The cost of `components_` over every impostor, for the targets in `targets_`.
     targets_ : The last pass's targets, n_samples × n_neighbors row numbers, with −1 where a class ran out.
+    outliers_ : The numbers of the rows that lie so far out that the fit, and `cost_`, left them out.
     n_iter_ : Iterations over all passes.
     """
 
@@ -78,7 +80,12 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         rows, labels = training_data(self, X, y, dtype=_PRECISIONS, ensure_min_samples=2)
         self._check_settings()
         classes = _class_numbers(labels)
+        far = outlying_rows(rows, classes)
+        sizes = np.bincount(classes[~far])
+        far &= np.count_nonzero(sizes) > 1 and sizes.max() > 1  # or nothing would be left to learn
+        self.outliers_ = np.flatnonzero(far)
         order = np.argsort(classes, kind="stable")
+        order = order[~far[order]]
         class_ends = np.searchsorted(classes[order], classes[order], side="right")
 
         centred = rows[order].astype(np.float64, copy=False)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from metriclab.estimators.compiling import compiled
 from metriclab.estimators.workers import Workers, blocks
 
 TILE_ROWS, TILE_COLUMNS = 256, 256
@@ -96,7 +96,7 @@ def _sample(pairs: Pairs, stride: int, seed: int) -> Pairs:
     return Pairs(chosen.first, chosen.second, np.full(len(chosen), stride, np.float32))
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _scan(
     points: np.ndarray,
     half_norms: np.ndarray,

@@ -10,9 +10,9 @@ is twice the weighted graph's Laplacian times z, so no triplet and no outer prod
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from metriclab.estimators.compiling import compiled
 from metriclab.estimators.lmnn.impostors import ImpostorSearch, Pairs
 from metriclab.estimators.workers import Workers, blocks
 
@@ -117,7 +117,7 @@ def _push(
     return total, counts, active[:found]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _distances(points: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     out = np.empty(len(first))
     for pair in range(len(first)):
@@ -130,7 +130,7 @@ def _distances(points: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.
     return out
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _hinges(
     distances: np.ndarray,
     pairs: tuple[np.ndarray, ...],
@@ -158,7 +158,7 @@ def _hinges(
     return total, found
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _add_laplacian(
     points: np.ndarray,
     first: np.ndarray,

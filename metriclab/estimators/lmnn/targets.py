@@ -1,8 +1,8 @@
 """Target neighbours: each row's nearest rows of its own class."""
 
-import numba
 import numpy as np
 
+from metriclab.estimators.compiling import compiled
 from metriclab.estimators.workers import Workers, blocks
 
 TILE_ROWS, TILE_COLUMNS = 256, 1024
@@ -41,7 +41,7 @@ def find_targets(points: np.ndarray, class_ends: np.ndarray, k: int, workers: Wo
     return targets
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _keep_nearest(
     products: np.ndarray,
     row_norms: np.ndarray,
