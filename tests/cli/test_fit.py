@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from metriclab.cli.main import main
-from metriclab.experiments.fitting.inputs import Columns, CsvReader
+from metriclab.experiments.fitting.csv_reader import CsvReader
+from metriclab.experiments.fitting.inputs import Columns
 
 ROWS = 120
 SMALL = ("--set", "n_estimators=10")
@@ -152,7 +153,7 @@ def test_columns_are_encoded_by_kind(tmp_path):
     path.write_text("Survey\n\nsize;zip;town;y\n1,5;10;NA;007\n2;20;b;7\n-3,25;10;b;7.0\n")
     rows = CsvReader(path, Columns(["y"], text=["zip"]), regression=False).rows
     assert rows.features.tolist() == [[1.5, 1, 0, 1, 0], [2, 0, 1, 0, 1], [-3.25, 0, 1, 1, 0]]
-    assert rows.targets.tolist() == ["007", "7", "7.0"]
+    assert rows.targets.tolist() == ["007", "7", "7"]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target": "the column to predict; arf takes several",
         "--features": "learn from this column (default: all but the target)",
         "--ignore": "leave this column out",
-        "--text": "treat this column's numbers as categories",
+        "--text": "treat this column's cells as categories, exactly as typed",
+        "--keep": "learn from this column although it looks like an id",
     }.items():
         add(flag, action="append", default=[], required=flag == "--target", metavar="COLUMN", help=text)
     add(
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         FitJob(
             method=args.method,
             table=args.table,
-            columns=Columns(args.target, args.features, args.ignore, args.text),
+            columns=Columns(args.target, args.features, args.ignore, args.text, args.keep),
             settings=dict(args.set),
             standardize=args.standardize,
             holdout=args.holdout,

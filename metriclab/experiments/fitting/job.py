@@ -1,9 +1,9 @@
 """Fit LMNN or an alternating forest to a table, and score it on held-out rows beside its plain baseline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import clone
@@ -13,7 +13,11 @@ from sklearn.preprocessing import StandardScaler
 
 from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
-from metriclab.experiments.fitting.inputs import Columns, Rows, is_npz, open_reader
+from metriclab.estimators.outliers import outlying_rows, outlying_targets
+from metriclab.experiments.fitting.cells import some, spelled_as
+from metriclab.experiments.fitting.csv_reader import CsvReader
+from metriclab.experiments.fitting.inputs import Columns, Rows, is_npz
+from metriclab.experiments.fitting.npz_reader import NpzReader
 from metriclab.ranges import require_choice, require_count
 from metriclab.spreadsheets import write_csv
 from metriclab.storage import replacing
@@ -80,13 +84,19 @@ class FitResult:
 
 
 def fit_table(job: FitJob) -> FitResult:
-    reader = open_reader(job.table, job.columns, job.regression)
+    reader = (NpzReader if is_npz(job.table) else CsvReader)(job.table, job.columns, job.regression)
     _check_rows(job, reader.rows)
     train, test = (reader.rows, reader.read(job.test)) if job.test else _split(job, reader.rows)
+    if job.test and job.regression:
+        _check_targets(job.test, test)
+    elif job.test:
+        test = _with_known_labels(job, test, np.unique(train.targets), reader.notes)
     fresh = reader.read_features(job.apply) if job.apply else None
 
     model, baseline, baseline_name = _build(job)
     error, baseline_error = (_error(job, _fit(each, train), test) for each in (model, baseline))
+    if job.method == "lmnn" and len(far := train.places[model["lmnn"].outliers_].tolist()):
+        reader.notes.append(f"The metric is learned without the outliers at {_places(job.table, far)}.")
     if job.output and fresh is not None:
         _write(job, job.output, model if job.test else _fit(model, reader.rows), fresh)
     return FitResult(
@@ -94,17 +104,18 @@ def fit_table(job: FitJob) -> FitResult:
         error=error,
         baseline_error=baseline_error,
         baseline=baseline_name,
-        trained=len(train.targets),
-        tested=len(test.targets),
+        trained=len(train),
+        tested=len(test),
         notes=reader.notes,
     )
 
 
 def _check_rows(job: FitJob, rows: Rows) -> None:
-    count, name = len(rows.targets), job.columns.targets[0]
+    count, name = len(rows), job.columns.targets[0]
     if count < LEAST_ROWS:
         raise InputError(f"{job.table} has {count} rows, and fitting needs at least {LEAST_ROWS}.")
     if job.regression:
+        _check_targets(job.table, rows)
         return
     sizes = np.unique(rows.targets, return_counts=True)[1]
     if len(sizes) < 2:
@@ -116,16 +127,50 @@ def _check_rows(job: FitJob, rows: Rows) -> None:
         )
 
 
+def _check_targets(path: Path, rows: Rows) -> None:
+    if (far := outlying_targets(rows.targets)).any():
+        raise InputError(
+            f"{_places(path, rows.places[far.any(axis=1)].tolist())}: the target {rows.targets[far][0]:g} is "
+            "so far out that it would rule the score. Correct it, delete the row, or take logarithms."
+        )
+
+
+def _places(path: Path, places: list[int]) -> str:
+    return f"{path}, {'row' if is_npz(path) else 'line'} {some(places)}"
+
+
+def _with_known_labels(job: FitJob, test: Rows, classes: np.ndarray, notes: list[str]) -> Rows:
+    """The test rows, labelled in the first table's spelling. A class that it lacks can never be predicted."""
+    known, name = classes.astype(str), job.columns.targets[0]
+    labels = spelled_as(test.targets.astype(str), known)
+    if new := labels[~np.isin(labels, known)].tolist():
+        found = f"{len(new):,} of the {len(test):,} rows of {job.test} have a label that {job.table} lacks"
+        if len(new) > len(test) / 100 and name not in job.columns.keep:
+            raise InputError(
+                f"{found}: {some(new)}. Spell them like {some(known.tolist())}, "
+                f"or pass --keep '{name}' to count them as errors."
+            )
+        notes.append(f"{found}, and count as errors: {some(new)}.")
+    return replace(test, targets=labels)
+
+
 def _split(job: FitJob, rows: Rows) -> tuple[Rows, Rows]:
     """Hold out evenly spaced rows of a shuffle grouped by class. Every class keeps a row for training."""
-    order = np.random.default_rng(job.seed).permutation(len(rows.targets))
+    order = np.random.default_rng(job.seed).permutation(len(rows))
     if not job.regression:
         _, firsts, classes = np.unique(rows.targets[order], return_index=True, return_inverse=True)
         order = np.delete(order, firsts)[np.argsort(np.delete(firsts[classes], firsts), kind="stable")]
-    count = min(max(round(job.holdout * len(rows.targets)), 1), len(order) - 2)
-    held = np.zeros(len(rows.targets), bool)
+    count = min(max(round(job.holdout * len(rows)), 1), len(order) - 2)
+    held = np.zeros(len(rows), bool)
     held[order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]] = True
-    return Rows(rows.features[~held], rows.targets[~held]), Rows(rows.features[held], rows.targets[held])
+    return rows[~held], rows[held]
+
+
+class _InlierScaler(StandardScaler):
+    """Measures the columns without the outliers, which would squeeze the other values together."""
+
+    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
+        return super().fit(X[~outlying_rows(X, np.zeros(len(X)) if y.dtype.kind == "f" else y)])
 
 
 def _build(job: FitJob) -> tuple[Pipeline, Pipeline, str]:
@@ -138,16 +183,14 @@ def _build(job: FitJob) -> tuple[Pipeline, Pipeline, str]:
     else:
         model = [("predict", estimator)]
         baseline, name = clone(estimator).set_params(alternating=False), "same forest, not alternating"
-    scale = [("scale", StandardScaler())] if job.standardize else []
+    scale = [("scale", _InlierScaler())] if job.standardize else []
     return Pipeline([*scale, *model]), clone(Pipeline([*scale, ("predict", baseline)])), name
 
 
 def _fit(model: Pipeline, rows: Rows) -> Pipeline:
     voters = getattr(model[-1], "n_neighbors", 0)
-    if isinstance(voters, int) and voters > len(rows.targets):
-        raise InputError(
-            f"n_neighbors is {voters}, and there are {len(rows.targets)} training rows. Lower it."
-        )
+    if isinstance(voters, int) and voters > len(rows):
+        raise InputError(f"n_neighbors is {voters}, and there are {len(rows)} training rows. Lower it.")
     return model.fit(rows.features, rows.targets[:, 0] if rows.targets.shape[1:] == (1,) else rows.targets)
 
 
@@ -157,7 +200,7 @@ def _error(job: FitJob, model: Pipeline, test: Rows) -> float:
         if predicted.size != test.targets.size:
             raise InputError(f"The targets in {job.test} and {job.table} differ in width. Save them alike.")
         return float(np.sqrt(np.mean((predicted.reshape(test.targets.shape) - test.targets) ** 2)))
-    return float(np.mean(predicted != test.targets))
+    return float(np.mean(predicted.astype(str) != test.targets.astype(str)))
 
 
 def _write(job: FitJob, path: Path, model: Pipeline, features: np.ndarray) -> None:

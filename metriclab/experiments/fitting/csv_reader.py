@@ -1,0 +1,161 @@
+"""From the columns of a CSV to a matrix of numbers and its targets."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from statistics import mode
+
+import numpy as np
+from sklearn.preprocessing import OneHotEncoder
+
+from metriclab.data.tables import Table, read_table
+from metriclab.errors import InputError
+from metriclab.experiments.fitting import cells as meaning
+from metriclab.experiments.fitting.inputs import LARGEST, NOT_FINITE, Columns, Rows, is_row_id
+
+MAX_CATEGORIES = 100
+_NOT_PLAIN = re.compile(r"[^\d.,eE\n+-]|[eE-]$", re.MULTILINE)
+
+
+class CsvReader:
+    """Learns from one table which columns are features and how text is encoded, and reads others alike."""
+
+    def __init__(self, path: Path, columns: Columns, regression: bool) -> None:
+        self.targets, self.regression = columns.targets, regression
+        table = read_table(path, [*columns.targets, *columns.features, *columns.ignore, *columns.text])
+        self.notes: list[str] = []
+        self.units: dict[str, str] = {}
+        self.spellings: dict[str, dict[str, str]] = {}
+        self.encoders: dict[str, OneHotEncoder | None] = {}
+        chosen = {table.index(name) for name in columns.features} or set(range(len(table.header)))
+        chosen -= {table.index(name) for name in (*columns.targets, *columns.ignore)}
+        as_text = {table.index(name) for name in columns.text}
+        kept = {table.index(name) for name in (*columns.keep, *columns.features)}
+        # By name, so that the order of the file's columns cannot change a seeded result.
+        for position in sorted(chosen, key=table.header.__getitem__):
+            self._add_column(table, position, position in as_text, position in kept)
+        if not self.encoders:
+            raise InputError(f"{path} has no column to learn from besides the target. {' '.join(self.notes)}")
+        self.labels_as_typed = table.index(self.targets[0]) in as_text
+        if not (regression or self.labels_as_typed):
+            self._merge_spellings(table, self.targets[0])
+        self.rows = self._labelled_rows(table)
+
+    def _add_column(self, table: Table, position: int, as_text: bool, kept: bool) -> None:
+        name = table.header[position]
+        if not name:
+            self.notes.append(f"Column {position + 1} has no name, like a row index, and is left out.")
+            return
+        cells = table.text(name)
+        if not as_text and all(map(meaning.is_missing, np.unique(cells))):
+            self.notes.append(f"Column '{name}' has no values, and is left out.")
+        elif not as_text and meaning.is_numeric(cells):
+            if kept or not is_row_id(table.path, name, self._feature_numbers(table, name), self.notes):
+                self.encoders[name] = None
+        elif not kept and meaning.is_nearly_unique(cells):
+            self.notes.append(
+                f"Column '{name}' has a different text in every row, or nearly, and is left out."
+            )
+        else:
+            if not as_text:
+                self._merge_spellings(table, name)
+            self.encoders[name] = OneHotEncoder(
+                max_categories=MAX_CATEGORIES, handle_unknown="infrequent_if_exist", sparse_output=False
+            ).fit(self._text(table, name)[:, None])
+
+    def _merge_spellings(self, table: Table, name: str) -> None:
+        self.spellings[name] = spellings = meaning.usual_spellings(table.text(name))
+        if spellings:
+            self.notes.append(
+                f"In '{name}', {meaning.some(spellings)} is read as {meaning.some(spellings.values())}. "
+                f"--text '{name}' keeps them apart."
+            )
+
+    def read(self, path: Path) -> Rows:
+        return self._labelled_rows(read_table(path, [*self.encoders, *self.targets]))
+
+    def read_features(self, path: Path) -> np.ndarray:
+        return self._features(read_table(path, list(self.encoders)))
+
+    def _labelled_rows(self, table: Table) -> Rows:
+        features = self._features(table)
+        above, last = features[:-1], features[-1]
+        outlying = np.abs(last) > np.abs(above).max(axis=0, initial=0)
+        sums = outlying & np.isclose(last, above.sum(axis=0), rtol=1e-4, atol=0)
+        if 2 * sums.sum() > sum(encoder is None for encoder in self.encoders.values()):
+            raise InputError(f"{table.path}, line {table.lines[-1]}: this row holds the totals. Delete it.")
+        return Rows(features, self._targets(table), table.lines)
+
+    def _features(self, table: Table) -> np.ndarray:
+        return np.column_stack(
+            [
+                self._indicators(table, name, encoder) if encoder else self._feature_numbers(table, name)
+                for name, encoder in self.encoders.items()
+            ]
+        )
+
+    def _targets(self, table: Table) -> np.ndarray:
+        if self.regression:
+            return np.column_stack([self._numbers(table, name) for name in self.targets])
+        name = self.targets[0]
+        labels = self._text(table, name)
+        missing = np.isin(np.char.lower(labels), list(meaning.NO_VALUE))
+        if missing.any() and not self.labels_as_typed:
+            raise table.error(
+                missing,
+                name,
+                f"is a missing label. Delete the row, or pass --text '{name}' if it is a class.",
+            )
+        return labels
+
+    def _text(self, table: Table, name: str) -> np.ndarray:
+        return meaning.respelled(table.text(name, allow_blank=False), self.spellings.get(name, {}))
+
+    def _indicators(self, table: Table, name: str, encoder: OneHotEncoder) -> np.ndarray:
+        known = encoder.categories_[0]
+        cells = meaning.spelled_as(self._text(table, name), known)
+        if len(new := cells[~np.isin(cells, known)].tolist()):
+            found = (
+                f"In {len(new):,} of the {len(cells):,} rows of {table.path}, '{name}' has a value that the "
+                f"first table lacks: {meaning.some(new)}."
+            )
+            if len(new) > max(len(cells) / 4, 3) and len(known) <= MAX_CATEGORIES:
+                raise InputError(f"{found} Spell them like {meaning.some(known.tolist())}, or --ignore it.")
+            self.notes.append(f"{found} Their other columns decide.")
+        return encoder.transform(cells[:, None])
+
+    def _feature_numbers(self, table: Table, name: str) -> np.ndarray:
+        try:
+            return self._numbers(table, name)
+        except InputError as error:
+            raise InputError(
+                f"{error} --ignore '{name}' drops the column, and --text '{name}' reads it as categories."
+            ) from None
+
+    def _numbers(self, table: Table, name: str) -> np.ndarray:
+        cells = table.text(name, allow_blank=False)
+        values = self._without_units(table, name, cells).numbers(name)
+        if (wrong := ~(np.abs(values) < LARGEST)).any():
+            raise table.error(wrong, name, NOT_FINITE)
+        return values
+
+    def _without_units(self, table: Table, name: str, cells: np.ndarray) -> Table:
+        """The table with this column's unit taken off. All its cells, in every table, must have the same."""
+        if not _NOT_PLAIN.search("\n".join(cells.tolist())) and not self.units.setdefault(name, ""):
+            return table
+        numbers, units = zip(
+            *(meaning.quantity(cell) or (cell, None) for cell in cells.tolist()), strict=True
+        )
+        # Zero is the same in any unit, and what is no quantity is refused when it is read.
+        units = tuple(
+            unit if number.strip("0.,") else None for number, unit in zip(numbers, units, strict=True)
+        )
+        usual = self.units.setdefault(name, mode([unit for unit in units if unit is not None] or [""]))
+        if (other := np.array([unit not in (usual, None) for unit in units])).any():
+            rest = f"are in '{usual}'" if usual else "have none"
+            raise table.error(
+                other, name, f"differs in unit from the column's others, which {rest}. Use one."
+            )
+        grid = table.cells.copy()
+        grid[:, table.index(name)] = numbers
+        return replace(table, cells=grid)
