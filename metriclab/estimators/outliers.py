@@ -8,6 +8,10 @@ _FEWEST = 10
 _SAMPLE = 4096
 # An outlier is this many times further out than nine rows in ten, or than half of the rows.
 _PAST_MOST, _PAST_HALF = 4, 100
+# A heavy tail thins out by degrees, and outliers begin after a jump by this factor.
+_PAST_TAIL = 1.5
+# Beyond this many of a column's scales, a class would leave the others too few of float32's digits.
+_FURTHEST_CLASS = 1000
 # A few targets are outliers beyond a gap of the first factor, and up to a third of them beyond the second.
 _GAP, _WIDE_GAP = 10, 1000
 
@@ -27,11 +31,14 @@ def outlying_rows(X: np.ndarray, classes: np.ndarray) -> np.ndarray:
         distances = X - centre
         distances /= np.where(scales > 0, scales, scales.max())
     furthest = np.abs(distances, out=distances).max(axis=1)
-    far = furthest > _PAST_MOST * max(_usual_sizes(furthest[:, None])[0], 1)
+    rising, fence = np.sort(furthest), _PAST_MOST * max(_usual_sizes(furthest[:, None])[0], 1)
+    past_gap = rising[1:][(rising[1:] > fence) & (rising[1:] / _PAST_TAIL > rising[:-1])]
+    far = furthest >= past_gap.min(initial=np.inf)
     for label in np.unique(classes[far]):
         own = classes == label
-        if own.sum() > 3:
-            far[own] &= furthest[own] > _PAST_MOST * np.quantile(furthest[own], 0.5, method="lower")
+        usual = np.quantile(furthest[own], 0.5, method="lower")
+        if own.sum() > 3 and usual < _FURTHEST_CLASS:
+            far[own] &= furthest[own] > _PAST_MOST * usual
     return far
 
 

@@ -118,9 +118,11 @@ def test_a_missing_label_is_no_class(fit):
         ("0 1 2", "False True 2"),
     ],
 )
-def test_labels_and_categories_may_be_spelled_differently(fit, first, second):
+def test_categories_may_be_spelled_differently_and_labels_may_not(fit, first, second):
     train, test = (CLEAN.assign(y=np.array(names.split())[y]) for names in (first, second))
-    assert fit(train, test=test.assign(colour=test.colour.str.upper())) == fit(train, test=train)
+    assert "Spell the labels alike" in fit(train, test=test)[1]
+    train, test = (CLEAN.assign(colour=table.y) for table in (train, test))
+    assert fit(train, "--text=colour", test=test) == fit(train, "--text=colour", test=train)
 
 
 def test_two_spellings_in_one_table_are_one_class(fit):
@@ -130,8 +132,8 @@ def test_two_spellings_in_one_table_are_one_class(fit):
 def test_labels_of_another_type_in_an_npz_file(tmp_path, capsys):
     for name, labels in {"a": y, "b": y.astype(float)}.items():
         np.savez(tmp_path / name, x=np.c_[y, y] + CLEAN[["noise"]].to_numpy() / 100, y=labels)
-    assert main(["fit", "lmnn", f"{tmp_path}/a.npz", "--target=y", f"--test={tmp_path}/b.npz", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["error"] == 0
+    assert main(["fit", "lmnn", f"{tmp_path}/a.npz", "--target=y", f"--test={tmp_path}/b.npz", "--json"]) == 2
+    assert "Spell the labels alike" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,20 @@ def test_lmnn_learns_what_the_other_rows_give(cells, size):
 def test_rare_flags_sparse_amounts_and_a_far_class_are_no_outliers():
     X, y = load_wine(return_X_y=True)
     rows = np.arange(len(X))
-    X[:6], y[:6] = X[:6] + 1e4, 3
+    X[:6], y[:6] = X[:6] + 30 * X.std(axis=0), 3
     X = np.c_[X, rows == 20, (rows % 12 == 0) * 1e3 * rows]
     assert not len(LMNN(max_iter=0).fit(X, y).outliers_)
+
+
+def test_a_small_class_of_missing_value_codes_is_left_out():
+    X, y = load_wine(return_X_y=True)
+    X[:6], y[:6] = 1e9, 3
+    assert LMNN(max_iter=0).fit(X, y).outliers_.tolist() == list(range(6))
+
+
+def test_a_heavy_tail_is_kept():
+    X = np.random.default_rng(0).lognormal(sigma=1.5, size=(2000, 5))
+    assert len(LMNN(max_iter=0).fit(X, np.arange(2000) % 2).outliers_) <= 2
 
 
 def test_a_forest_shrugs_off_outlying_rows():

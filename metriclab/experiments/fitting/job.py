@@ -1,7 +1,7 @@
 """Fit LMNN or an alternating forest to a table, and score it on held-out rows beside its plain baseline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -90,7 +90,7 @@ def fit_table(job: FitJob) -> FitResult:
     if job.test and job.regression:
         _check_targets(job.test, test)
     elif job.test:
-        test = _with_known_labels(job, test, np.unique(train.targets), reader.notes)
+        reader.notes += _check_labels(job, train, test)
     fresh = reader.read_features(job.apply) if job.apply else None
 
     model, baseline, baseline_name = _build(job)
@@ -139,19 +139,24 @@ def _places(path: Path, places: list[int]) -> str:
     return f"{path}, {'row' if is_npz(path) else 'line'} {some(places)}"
 
 
-def _with_known_labels(job: FitJob, test: Rows, classes: np.ndarray, notes: list[str]) -> Rows:
-    """The test rows, labelled in the first table's spelling. A class that it lacks can never be predicted."""
-    known, name = classes.astype(str), job.columns.targets[0]
-    labels = spelled_as(test.targets.astype(str), known)
-    if new := labels[~np.isin(labels, known)].tolist():
-        found = f"{len(new):,} of the {len(test):,} rows of {job.test} have a label that {job.table} lacks"
-        if len(new) > len(test) / 100 and name not in job.columns.keep:
-            raise InputError(
-                f"{found}: {some(new)}. Spell them like {some(known.tolist())}, "
-                f"or pass --keep '{name}' to count them as errors."
-            )
-        notes.append(f"{found}, and count as errors: {some(new)}.")
-    return replace(test, targets=labels)
+def _check_labels(job: FitJob, train: Rows, test: Rows) -> list[str]:
+    """Refuse test labels that the model could never predict, or return a note if they are few."""
+    known, labels, name = (
+        np.unique(train.targets.astype(str)),
+        test.targets.astype(str),
+        job.columns.targets[0],
+    )
+    if not len(new := labels[~np.isin(labels, known)]):
+        return []
+    found = f"{len(new):,} of the {len(test):,} rows of {job.test} have a label that {job.table} lacks"
+    found += f": {some(new.tolist())}."
+    if (alike := np.intersect1d(spelled_as(new, known), known)).size:
+        raise InputError(f"{found} It has {some(alike.tolist())}. Spell the labels alike in both.")
+    if len(new) > len(test) / 100 and name not in job.columns.keep:
+        raise InputError(
+            f"{found} Spell them like {some(known.tolist())}, or pass --keep '{name}' to score them anyway."
+        )
+    return [f"{found} They count as errors."]
 
 
 def _split(job: FitJob, rows: Rows) -> tuple[Rows, Rows]:
