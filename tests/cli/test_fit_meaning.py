@@ -56,7 +56,7 @@ def test_an_id_is_left_out(fit, name):
     assert f"'{name}' numbers the rows" in said
 
 
-@pytest.mark.parametrize("cells", [[f"P{i // 2 * 2 if i < 4 else i}" for i in range(ROWS)], "", "NA"])
+@pytest.mark.parametrize("cells", [[f"P{i // 2 * 2 if i < 4 else i}" for i in range(ROWS)], "", "NA", "ok"])
 def test_a_column_that_says_nothing_is_left_out(fit, cells):
     assert fit(CLEAN.assign(extra=cells))[0] == fit(CLEAN)[0]
 

@@ -52,6 +52,8 @@ class CsvReader:
         elif not as_text and meaning.is_numeric(cells):
             if kept or not is_row_id(table.path, name, self._feature_numbers(table, name), self.notes):
                 self.encoders[name] = None
+        elif not kept and (cells == cells[0]).all():
+            self.notes.append(f"Column '{name}' has the same text in every row, and is left out.")
         elif not kept and meaning.is_nearly_unique(cells):
             self.notes.append(
                 f"Column '{name}' has a different text in every row, or nearly, and is left out."
