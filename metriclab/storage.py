@@ -1,4 +1,4 @@
-"""How files are stored: where the cache lives, all-or-nothing writes, and format numbers."""
+"""How files are stored: all-or-nothing writes, and format numbers."""
 
 import os
 import uuid
@@ -6,29 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from metriclab.cache.folders import cache_dir as cache_dir
 from metriclab.errors import InputError
 
 
-def cache_dir(*parts: str) -> Path:
-    """A folder of the cache, created if need be. All of the cache can be deleted between runs."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "metriclab")
-    folder = Path(os.environ.get("METRICLAB_CACHE") or default, *parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path to write, which then takes the place of `path` in one step.
 
     A kill or a failed write leaves the old file whole. The scratch file lies beside `path`, because a
-    rename is atomic only within one file system.
+    rename is atomic only within one file system. Unless `durable`, a power cut may damage the new file.
     """
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with scratch.open("r+b") as file:
+                os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -6,10 +6,23 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from metriclab.cache.leases import cache_lease
 from metriclab.errors import InputError, RunError, unknown
 
 # The modules of `metriclab.cli.commands`, in the order in which a user meets them.
-COMMANDS = ("train", "check", "report", "tune", "evaluate", "embed", "index", "search", "export", "fit")
+COMMANDS = (
+    "train",
+    "check",
+    "report",
+    "tune",
+    "evaluate",
+    "embed",
+    "index",
+    "search",
+    "export",
+    "fit",
+    "cache",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,7 +81,8 @@ def _run(words: list[str]) -> int:
         args.overrides += rest  # argparse ends a list at the first flag
     elif rest or not hasattr(args, "run"):
         parser.error(f"unrecognized arguments: {' '.join(rest or words)}")
-    return args.run(args)
+    with cache_lease():
+        return args.run(args)
 
 
 def _as_override(flag: str, following: list[str]) -> str:

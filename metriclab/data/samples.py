@@ -1,5 +1,6 @@
 """The table of samples that every reader gives."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from metriclab.data.decoding import Box, open_image
+from metriclab.data.decoding import Box, BrokenImage, open_image
+from metriclab.data.stamps import digest_of, stamp_of
 from metriclab.data.tables import keyword
 
 _SPLIT_SPELLINGS = {
@@ -65,9 +67,26 @@ class Samples:
 
     def image(self, row: int) -> Image.Image:
         """A row's picture: decoded, upright RGB, cropped to its box."""
+        return self._copy(row) or open_image(self.root / self.paths[row], self.box(row))
+
+    def image_and_digest(self, row: int) -> tuple[Image.Image, str]:
+        """A row's picture, and the digest of the bytes that it came from: "" if they changed meanwhile."""
+        if self.digests is not None and (copy := self._copy(row)):
+            return copy, self.digests[row]
+        path = self.root / self.paths[row]
+        stamp, image = stamp_of(path), open_image(path, self.box(row))
+        with suppress(OSError):
+            digest = digest_of(path)
+            if stamp_of(path) == stamp:
+                return image, digest
+        return image, ""
+
+    def _copy(self, row: int) -> Image.Image | None:
+        """The reduced copy, if it is whole. Every transform makes the same pixels of it as of the photo."""
         if self.copies is not None and self.copies[row]:
-            return open_image(self.copies[row])
-        return open_image(self.root / self.paths[row], self.box(row))
+            with suppress(BrokenImage):
+                return open_image(self.copies[row])
+        return None
 
     def _columns(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -1,4 +1,5 @@
 import shutil
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,8 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
+from metriclab.data import decoding
 from metriclab.data.check import check_samples
 from metriclab.data.readers.folder import read_folder
+from metriclab.data.samples import Samples
 from metriclab.data.transforms import Augmentation
 from metriclab.errors import InputError
 from metriclab.experiments import features
@@ -82,9 +85,36 @@ def test_another_precision_gets_its_own_features(photos):
 
 def test_a_damaged_file_is_computed_anew(photos, tmp_path):
     embedded(encoder(), photos())
-    (stored,) = (tmp_path / "cache" / "features").glob("*/*.pt")
+    (stored,) = (tmp_path / "cache" / "features").glob("*/*.arrays")
     stored.write_bytes(stored.read_bytes()[:500])
     assert embedded(encoder(), photos()) == 6
+
+
+def transformer():
+    torch.manual_seed(0)
+    return Backbone("timm", "test_vit", False, train_blocks=2).encoder("native", 32, "squash")
+
+
+@pytest.mark.parametrize("tokens", [False, True])
+@pytest.mark.parametrize("while_decoding", [False, True])
+def test_a_photo_edited_during_a_run_misleads_no_later_run(tokens, while_decoding, photos, tmp_path):
+    def features_of(samples, enabled=True):
+        return FeatureCache(transformer(), CPU, enabled, tokens and enabled).features(samples, "")
+
+    def undoing(image):
+        draw(photo, 2)
+        return convert(image)
+
+    checked, photo, convert = photos(), tmp_path / "photos" / "0" / "2.bmp", decoding.to_rgb
+    draw(photo, 99)
+    time.sleep(0.03)
+    with pytest.MonkeyPatch.context() as patch:
+        if while_decoding:
+            patch.setattr(decoding, "to_rgb", lambda image: undoing(image.copy()))
+        features_of(checked.take([1]))
+    for seed in (2, 99):
+        draw(photo, seed)
+        torch.testing.assert_close(features_of(photos()), features_of(photos(), False), atol=5e-3, rtol=0)
 
 
 def test_runs_share_the_cache_at_once(photos):
@@ -131,7 +161,7 @@ def test_tokens_come_in_parts_and_differ_by_cut(photos, tmp_path, monkeypatch):
         images = Images(photos().image, network.spec.preprocessing).load(np.arange(6))
         found = FeatureCache(network, CPU, tokens=True).tokens(photos(), "").load(np.arange(6))
         torch.testing.assert_close(found, LowerHalf(network)(images), atol=1e-3, rtol=1e-3)
-    assert len(list((tmp_path / "cache" / "tokens").glob("*/*.pt"))) == 6
+    assert len(list((tmp_path / "cache" / "tokens").glob("*/*.arrays"))) == 6
 
 
 def test_tokens_are_shared_by_poolings_and_by_other_weights_above_the_cut(photos, tmp_path):
@@ -191,14 +221,16 @@ def test_many_tokens_are_cached_only_on_request():
 @pytest.mark.parametrize("model", [(), ("backbone.frozen=true",), (*TRANSFORMER, "data.cache_tokens=true")])
 def test_only_training_images_take_the_train_size(model, train, few_glyphs, monkeypatch, tmp_path):
     monkeypatch.setenv("METRICLAB_CACHE", str(tmp_path / "cache"))
-    sizes, load = defaultdict(set), Images.load
+    sizes, load, decode, labels = defaultdict(set), Images.load, Samples._copy, set()
 
     def watched(self, *args):
+        labels.clear()
         batch = load(self, *args)
-        sizes[batch.shape[-1]] |= set(self.image.__self__.labels)
+        sizes[batch.shape[-1]] |= labels
         return batch
 
     monkeypatch.setattr(Images, "load", watched)
+    monkeypatch.setattr(Samples, "_copy", lambda self, row: labels.add(self.labels[row]) or decode(self, row))
     small = ("data.train_size=16", "data.augmentation=null", "trainer.workers=0")
     run = train(*few_glyphs, *model, *small)
     splits = run.record()["splits"]
@@ -219,6 +251,6 @@ def test_a_sample_of_the_training_images_is_all_that_is_embedded(train, few_glyp
     run = train(*settings, "data.train_images=40")
     splits, files = run.record()["splits"], (tmp_path / "cache" / "tokens").glob("*/*")
     held_out = splits["val"]["images"] + splits["test"]["images"]
-    assert sum(len(torch.load(file)["outputs"]) for file in files) == 40 + held_out
+    assert sum(len(np.load(file)) for file in files) == 40 + held_out
     # The held-out parts are the same, so a report compares it with a run on all images.
     assert run.record()["fingerprint"] == train(*few_glyphs, "trainer.max_steps=0").record()["fingerprint"]

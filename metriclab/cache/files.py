@@ -1,0 +1,71 @@
+"""Files and folders of the cache that prove themselves whole, and whose loss costs only time."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xxhash import xxh3_64, xxh3_64_digest
+
+from metriclab.cache.folders import cache_dir, temporary_root, warn_unusable
+from metriclab.cache.layout import cache_root
+from metriclab.storage import replacing
+
+
+@contextmanager
+def unless_unwritable() -> Iterator[None]:
+    """Give up a write that the disk refuses, and go on."""
+    try:
+        yield
+    except OSError as error:
+        warn_unusable(cache_root(), error.strerror or "the disk is full")
+
+
+def write_cached(path: Path, contents: bytes) -> None:
+    """Store `contents`, followed by their checksum, if the disk takes them."""
+    with unless_unwritable(), replacing(path, durable=False) as scratch:
+        scratch.write_bytes(contents + xxh3_64_digest(contents))
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` stored, or None. A damaged file is removed, so that it is made again."""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if xxh3_64_digest(contents := stored[:-8]) == stored[-8:]:
+            return contents
+        path.unlink()
+    return None
+
+
+def cached_folder(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
+    """A folder with the files that `fill(folder)` writes, which must be the same every time."""
+    folder = cache_dir(kind, name)
+    if _is_whole(folder):
+        return folder
+    fresh = Path(tempfile.mkdtemp(dir=temporary_root()))
+    fill(fresh)
+    (fresh / ".checksum").write_bytes(_checksum(fresh))
+    with unless_unwritable():
+        for file in [*_names(fresh), ".checksum"]:  # one by one, since other runs may be reading them
+            (folder / file).parent.mkdir(mode=0o700, exist_ok=True)
+            with replacing(folder / file, durable=False) as scratch:
+                scratch.write_bytes((fresh / file).read_bytes())
+    return folder if _is_whole(folder) else fresh
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / ".checksum").read_bytes() == _checksum(folder)
+    except OSError:
+        return False
+
+
+def _checksum(folder: Path) -> bytes:
+    checksum = xxh3_64()
+    for name in _names(folder):
+        checksum.update(name.encode(errors="replace") + (folder / name).read_bytes())
+    return checksum.digest()
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("[!.]*") if file.is_file())
