@@ -24,3 +24,5 @@ data:
   test_fraction: 0.2  # of all classes, where the data has no split of its own
   split_seed: 0  # apart from `seed`, so that all seeds share one split
   fold: 0  # which block of classes is held out for validation
+  detect_catch_all: true  # never hold out a label that is named like "unknown", or that dwarfs the others
+  set_aside: []  # labels to leave out altogether

@@ -45,14 +45,17 @@ def print_run(folder: "RunFolder") -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     metrics = folder.metrics()
+    baseline = metrics["baseline_is"]
     if metrics["test"]:
-        _print_scores("Test", {"untrained": metrics["baseline"], "this run": metrics["test"]})
+        _print_scores("Test", {baseline: metrics["baseline"], "this run": metrics["test"]})
     elif metrics["val"]:
         _print_scores("Validation", {"this run": metrics["val"]})
+    if metrics["test"] and metrics["test_classes_seen"]:
+        print("This is no score on unseen classes: some test classes were, or may have been, trained on.")
     if metrics["step"]:
         kept = f"step {metrics['step']}, {'the best on validation' if metrics['val'] else 'the last'}."
     else:
-        kept = "the untrained backbone." if metrics["kept"] == "baseline" else "the head as it was fitted."
+        kept = f"the {baseline} backbone." if metrics["kept"] == "baseline" else "the head as it was fitted."
         if folder.config()["trainer"]["max_steps"]:
             advice = "." if metrics["val"]["map@r"] > 0.99 else ": try a lower optimizer.lr."
             kept += f" No step of training beat it on validation{advice}"

@@ -1,11 +1,12 @@
 """Find what is wrong with a data set before training starts."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from metriclab.data.copies import find_originals, merged_groups, picture_hashes
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.samples import SPLITS, Samples, encode
 from metriclab.data.tables import keyword
@@ -16,11 +17,12 @@ SHOWN = 200  # entries of one list; the full report names every broken file
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """The findings on a data set. Duplicates are given as rows of `samples`."""
+    """The findings on a data set. Copies are given as rows of `samples`."""
 
     samples: Samples
     broken: tuple[tuple[str, str], ...] = ()  # (path, reason), missing files included
     skipped: bool = False  # whether `samples` is without them
+    sketches: np.ndarray | None = None  # each image's perceptual hash
 
     @property
     def usable(self) -> bool:
@@ -36,12 +38,18 @@ class Check:
         }
 
     @cached_property
+    def pictures(self) -> np.ndarray:
+        """A hash of each row's picture or vector, by which a model knows what it has trained on."""
+        return picture_hashes(self.samples, self.sketches)
+
+    @cached_property
     def duplicates(self) -> list[list[int]]:
-        """The sets of rows with the same bytes and the same box."""
+        """The sets of rows that are copies of one picture or vector."""
         rows = defaultdict(list)
-        for row, digest in enumerate([] if self.samples.digests is None else self.samples.digests.tolist()):
-            if digest:
-                rows[digest, self.samples.box(row)].append(row)
+        for row, original in enumerate(
+            [] if self.samples.originals is None else self.samples.originals.tolist()
+        ):
+            rows[original].append(row)
         return [same for same in rows.values() if len(same) > 1]
 
     @property
@@ -86,8 +94,8 @@ class Check:
         """What is worth saying before training starts."""
         lines = [*self.samples.notes, *self._count_mismatch()]
         findings = {
-            "{} under several labels": (len(self.duplicates_across_labels), "image"),
-            "{} in several splits": (len(self.duplicates_across_splits), "image"),
+            "{} under several labels": (len(self.duplicates_across_labels), self._unit),
+            "{} in several splits": (len(self.duplicates_across_splits), self._unit),
             "{} spelled in several ways": (len(self.similar_labels), "label"),
             f"{{}} with one {self._unit}": (len(self._lone_classes), "class"),
         }
@@ -111,8 +119,6 @@ class Check:
         lines += _finding(lone, self._lone_classes)
         spellings = [", ".join(map(repr, names)) for names in self.similar_labels]
         lines += _finding("Labels spelled almost alike, which count as different classes", spellings)
-        if samples.vectors is not None:
-            return lines
         across_labels, across_splits = self.duplicates_across_labels, self.duplicates_across_splits
         crossing = {rows[0] for rows in across_labels + across_splits}
         within = [rows for rows in self.duplicates if rows[0] not in crossing]
@@ -121,7 +127,9 @@ class Check:
             ("across splits", across_splits),
             ("within a class", within),
         ):
-            lines += _finding(f"Exact duplicates {where}", [self._describe(rows) for rows in sets])
+            lines += _finding(f"Copies {where}", [self._describe(rows) for rows in sets])
+        if samples.vectors is not None:
+            return lines
         heading = "Broken or missing files" + (", skipped" if self.skipped and self.broken else "")
         return [*lines, f"{heading}: {len(self.broken) or 'none'}", *self._broken_lines(len(self.broken))]
 
@@ -162,18 +170,27 @@ def check_samples(
     reduce_to: int | None = None,
     progress: Progress | None = None,
 ) -> Check:
-    """Decode every image that has changed since the last check.
+    """Decode every image that has changed since the last check, and find the copies among `samples`.
 
     Large photos get a copy in the cache that is reduced for a `Preprocessing` of size `reduce_to`, and for no
     other size. `progress(done, total)` is called only if there are files to read.
     """
     if samples.vectors is not None:
-        return Check(samples)
-    samples, problems = inspect_files(samples, reduce_to, progress)
+        return Check(replace(samples, originals=find_originals(samples, None)))
+    samples, sketches, problems = inspect_files(samples, reduce_to, progress)
     broken = tuple((str(samples.paths[row]), reason) for row, reason in problems.items())
     if skip_broken and problems:
-        samples = samples.take(np.delete(np.arange(len(samples)), list(problems)))
-    return Check(samples, broken, skip_broken)
+        rows = np.delete(np.arange(len(samples)), list(problems))
+        samples, sketches = samples.take(rows), sketches[rows]
+    return Check(replace(samples, originals=find_originals(samples, sketches)), broken, skip_broken, sketches)
+
+
+def groups_with_copies(samples: Samples, progress: Progress | None = None) -> np.ndarray | None:
+    """The groups to score `samples` with: their own, with the copies of each picture or vector in one.
+
+    `progress` is as for `check_samples`.
+    """
+    return merged_groups(check_samples(samples, progress=progress).samples)
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """Decode and hash every file once, remember the result, and keep reduced copies of large photos."""
 
+import base64
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
+from metriclab.data.copies import SKETCH, sketch_of
 from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
 from metriclab.data.samples import Samples
 from metriclab.data.stamps import digest_of, is_settled, stamp_of
@@ -31,15 +33,17 @@ class _File(NamedTuple):
     digest: str
     width: int
     height: int
+    sketches: dict[str, str]  # of each box that has been asked for, in base 64
 
 
 def inspect_files(
     samples: Samples, reduce_to: int | None, progress: Progress | None
-) -> tuple[Samples, dict[int, str]]:
-    """`samples` with digests and copies set, and the reason for each row that cannot be used."""
+) -> tuple[Samples, np.ndarray, dict[int, str]]:
+    """`samples` with digests and copies set, each row's sketch, and why any row cannot be used."""
     inspector = _Inspector(samples, reduce_to)
     inspector.read_changed(progress)
     digests, copies, problems = [""] * len(samples), [""] * len(samples), {}
+    sketches = np.zeros((len(samples), SKETCH**2), np.uint8)
     for row, path in enumerate(inspector.paths):
         file, box = inspector.files[path], samples.box(row)
         if isinstance(file, str):
@@ -48,8 +52,9 @@ def inspect_files(
             problems[row] = f"its box lies outside its {file.width}×{file.height} pixels"
         else:
             digests[row], copies[row] = file.digest, inspector.copy_path(file, box)
+            sketches[row] = np.frombuffer(base64.b64decode(file.sketches[str(box)]), np.uint8)
     checked = replace(samples, digests=np.array(digests), copies=np.array(copies) if any(copies) else None)
-    return checked, problems
+    return checked, sketches, problems
 
 
 class _Inspector:
@@ -72,7 +77,8 @@ class _Inspector:
             known = memory.get(path)
             if known and known.stamp == stamp_of(os.path.join(self.root, path)):  # noqa: PTH118 (for speed)
                 copies = (self.copy_path(known, box) for box in boxes)
-                if all(map(os.path.exists, filter(None, copies))):
+                sketched = all(str(box) in known.sketches for box in boxes)
+                if sketched and all(map(os.path.exists, filter(None, copies))):
                     self.files[path] = known
                     continue
             pending.append(path)
@@ -136,10 +142,11 @@ class _Inspector:
         digest = digest_of(source)
         if stamp_of(source) != stamp:
             return "changed while it was being read"
-        file = _File(stamp if is_settled(stamp, started) else "", digest, *image.size)
+        file = _File(stamp if is_settled(stamp, started) else "", digest, *image.size, {})
         for box in self.boxes[path]:
+            cropped = image.crop(pixel_box(box, *image.size)) if box else image
+            file.sketches[str(box)] = base64.b64encode(sketch_of(cropped)).decode()
             if (copy := self.copy_path(file, box)) and self.reduce_to:
-                cropped = image.crop(pixel_box(box, *image.size)) if box else image
                 # Stored raw, which loses nothing and is read faster than a small JPEG.
                 with replacing(Path(copy)) as scratch:
                     reduce_large(cropped, self.reduce_to).save(scratch, "PPM")

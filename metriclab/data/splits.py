@@ -1,34 +1,62 @@
 """Train, validation and test: disjoint in their classes wherever the data allows."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from metriclab.data.samples import Samples, encode
+from metriclab.data.catch_all import catch_all_note
+from metriclab.data.copies import merged_groups
+from metriclab.data.holding_out import HoldOut, Trained, group_names
+from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 
 MIN_CLASSES = 10  # with fewer, the held-out classes are too few to tell models apart
+PARTS = ("train", "val", "test", "gallery")
 
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    train: Samples
-    val: Samples | None
-    test: Samples | None
-    gallery: Samples | None  # what the test queries search; without it they search each other
-    test_classes_seen: bool
+    """The parts of a data set. Test queries search the gallery or, without one, each other."""
+
+    samples: Samples
+    rows: dict[str, np.ndarray]  # of `samples`, for each of `PARTS` that there is
+    test_classes_seen: bool  # False only if no test class can have been trained on
     notes: tuple[str, ...]
+
+    @cached_property
+    def parts(self) -> dict[str, Samples]:
+        """Each part's samples. The copies of a picture share a group, so that they never match each other."""
+        merged = replace(self.samples, groups=merged_groups(self.samples))
+        return {name: merged.take(rows) for name, rows in self.rows.items()}
+
+    @property
+    def train(self) -> Samples:
+        return self.parts["train"]
+
+    @property
+    def val(self) -> Samples | None:
+        return self.parts.get("val")
+
+    @property
+    def test(self) -> Samples | None:
+        return self.parts.get("test")
+
+    @property
+    def gallery(self) -> Samples | None:
+        return self.parts.get("gallery")
 
     def fingerprint(self) -> str:
         """A hash of what each part holds. It does not depend on where the data lies."""
         digest = hashlib.sha256()
-        for part in (self.train, self.val, self.test, self.gallery):
+        for part in map(self.parts.get, PARTS):
             digest.update(b"\1")
             if part is None:
                 continue
             contents = next(c for c in (part.vectors, part.digests, part.paths) if c is not None)
-            for column in (part.labels, contents, part.boxes, _group_names(part)):
+            for column in (part.labels, contents, part.boxes, group_names(part)):
                 if column is not None and column.dtype.kind == "f":
                     digest.update(np.ascontiguousarray(column).data)
                 elif column is not None:
@@ -37,30 +65,41 @@ class Splits:
 
 
 def split_samples(
-    samples: Samples, val_fraction: float = 0.2, test_fraction: float = 0.2, seed: int = 0, fold: int = 0
+    samples: Samples,
+    val_fraction: float = 0.2,
+    test_fraction: float = 0.2,
+    seed: int = 0,
+    fold: int = 0,
+    catch_all: Sequence[str] = (),
+    trained: Trained | None = None,
+    rule: type[HoldOut] = HoldOut,
 ) -> Splits:
-    """Hold out `test_fraction` of the classes, and then `val_fraction` of the rest.
+    """Hold out about `test_fraction` of the classes of `samples`, and then `val_fraction` of the rest.
 
     Parts that the source assigns itself are kept as they are. A fraction of 0 gives its part up to training,
     even then. `fold` picks one of the disjoint blocks of validation classes, and never changes the test.
+    `catch_all` labels are never scored. What is `trained` is held out only if nothing else is left. `rule`
+    chooses what to hold out, given `seed`.
     """
     for name, fraction in (("val_fraction", val_fraction), ("test_fraction", test_fraction)):
         if not 0 <= fraction < 1:
             raise InputError(f"data.{name} must be at least 0 and below 1, not {fraction}.")
     if seed < 0 or fold < 0:
         raise InputError(f"The split's seed and fold must be 0 or more, not {seed} and {fold}.")
-    splitter = _Splitter(samples, seed)
+    chooser = rule(samples, seed, catch_all, trained)
+    samples = chooser.samples
     given = np.full(len(samples), "train") if samples.splits is None else samples.splits
     has_own = bool((given != "train").any())
     test = np.isin(given, ("test", "query")) & (test_fraction > 0)
     gallery = (given == "gallery") & (test_fraction > 0)
     val = (given == "val") & (val_fraction > 0)
     train = ~(test | gallery | val)
+    test, val = test & chooser.ordinary, val & chooser.ordinary
     if fold and (val.any() or not val_fraction):
         raise InputError(f"fold={fold} needs val_fraction above 0, and data with no val split of its own.")
     _require_parts(given, train, test, gallery)
 
-    notes = []
+    notes = catch_all_note(samples, np.unique(samples.labels[~chooser.ordinary]).tolist())
     if has_own and not train.all():
         name = (
             f"{samples.benchmark.name}'s standard class-disjoint" if samples.benchmark else "the data's own"
@@ -69,61 +108,70 @@ def split_samples(
     if merged := sorted(set(given[train & (given != "train")].tolist())):
         notes.append(f"The {' and '.join(merged)} images are trained on too, since their fraction is 0.")
 
-    classes = len(splitter.scorable_classes(train))
+    classes = len(chooser.scorable_classes(train))
     by_class = classes >= MIN_CLASSES
-    why = (
-        f"a split by class needs {MIN_CLASSES} classes of 2 or more {splitter.unit}, and there are {classes}"
-    )
+    why = f"a split by class needs {MIN_CLASSES} classes of 2 or more {chooser.unit}, and there are {classes}"
+
+    def hold_out(name: str, fraction: float, fold: int = 0, later: float = 0) -> np.ndarray:
+        """Take a part out of `train`, along with any copies of its pictures."""
+        if by_class:
+            held = chooser.classes_of(train, name, fraction, fold, later)
+            notes.append(f"{name}: {len(np.unique(chooser.classes[held])):,} classes held out of training.")
+        elif (held := chooser.images_of(train, name, fraction, fold)).any():
+            notes.append(f"{name}: split by image, so its classes are seen in training, because {why}.")
+        if fold and not held.any():
+            raise InputError(f"There is no fold {fold} at val_fraction={fraction}. Folds count from 0.")
+        copies = train & ~held & chooser.copies_of(held)
+        if copies.any():
+            notes.append(f"Left out {copies.sum():,} copies of its pictures that have other labels.")
+        train[held | copies] = False
+        return held
+
     if test_fraction and not has_own:
-        test = splitter.hold_out(train, test_fraction, 0, by_class)
-        train &= ~test
-        notes.append(splitter.describe("Test", test, by_class, why))
+        test = hold_out("Test", test_fraction, later=val_fraction)
     if val_fraction and not val.any():
         # Where the user's own test is of known classes, validation should measure the same thing.
-        if has_own and test.any() and splitter.known(test, train).mean() > 0.5:
-            trial = splitter.hold_out(train, val_fraction, 0, by_class=False)
-            if len(splitter.scorable_classes(trial)) > classes / 2:
+        if has_own and test.any() and chooser.known(test, train).mean() > 0.5:
+            trial = chooser.images_of(train, "Validation", val_fraction, 0)
+            if len(chooser.scorable_classes(trial)) > classes / 2:
                 by_class, why = False, "the test classes are in training too"
-        val = splitter.hold_out(train, val_fraction, fold, by_class)
-        train &= ~val
-        if val.any():
-            notes.append(splitter.describe("Validation", val, by_class, why))
-        else:
+        if not (val := hold_out("Validation", val_fraction, fold)).any():
             notes.append("No validation, so the last step is kept: the classes are too few and too small.")
 
-    if len(set(splitter.classes[train].tolist())) < 2:
+    if len(set(chooser.classes[train].tolist())) < 2:
         raise InputError("Training needs at least 2 classes. Add classes, or hold out a smaller fraction.")
     if val.any():
-        splitter.require_scorable("val", val)
-    if (
-        has_own
-        and not gallery.any()
-        and not len(splitter.scorable_classes(test))
-        and splitter.known(test, train).any()
-    ):
+        _require_scorable(chooser, "val", val)
+    seen = chooser.known(test, train)
+    if has_own and not gallery.any() and not len(chooser.scorable_classes(test)) and seen.any():
         gallery = train
         notes.append("No test image has a match in the test part, so they search the training images.")
-    if gallery.any() and not splitter.known(test, gallery).any():
-        raise InputError("No query's label is in the gallery, so there is nothing to find. Check the labels.")
-    if test_fraction and not gallery.any() and (test.any() or not has_own):
-        splitter.require_scorable("test", test)
+    if gallery.any():
+        _require_matches(chooser, test, gallery)
+    elif test_fraction and (test.any() or not has_own):
+        _require_scorable(chooser, "test", test)
 
-    seen = splitter.known(test, train)
     if has_own and seen.any():
         notes.append(f"{seen.sum():,} of the {len(seen):,} test classes are seen in training.")
+    inherited = chooser.trained.classes
+    for name, part in (("test", test), ("validation", val)):
+        if (known := chooser.known(part, inherited)).any():
+            notes.append(
+                f"{known.sum():,} of the {len(known):,} {name} classes are not unseen: "
+                "the weights from init_from were, or may have been, trained on them."
+            )
+    if count := (chooser.originals != np.arange(len(samples))).sum():
+        effect = "The standard protocol scores them" if samples.benchmark else "They never match each other"
+        notes.append(
+            f"Copies of another {'row' if samples.vectors is not None else 'image'}: {count:,}. {effect}."
+        )
     if test_fraction and not test.any():
         notes.append("That split has no test part, so there is no test score.")
     if train.all():
         notes.append("Training on everything: nothing is held out, so nothing is scored.")
-    val_part, test_part, gallery_part = (samples.take(p) if p.any() else None for p in (val, test, gallery))
-    return Splits(samples.take(train), val_part, test_part, gallery_part, bool(seen.any()), tuple(notes))
-
-
-def _group_names(samples: Samples) -> np.ndarray | None:
-    """`groups`, with a name of its own for each blank. Splits and their fingerprints depend on the names."""
-    if samples.groups is None or samples.places is None:
-        return samples.groups
-    return np.where(samples.groups == "", samples.places, samples.groups)
+    rows = dict(zip(PARTS, map(np.flatnonzero, (train, val, test, gallery)), strict=True))
+    rows = {name: part for name, part in rows.items() if len(part)}
+    return Splits(samples, rows, bool(seen.any() or inherited[test].any()), tuple(notes))
 
 
 def _require_parts(given: np.ndarray, train: np.ndarray, test: np.ndarray, gallery: np.ndarray) -> None:
@@ -135,88 +183,26 @@ def _require_parts(given: np.ndarray, train: np.ndarray, test: np.ndarray, galle
         raise InputError("The split has queries and no gallery. Add one, or mark the queries as test.")
 
 
-class _Splitter:
-    """Chooses and inspects parts, each of which is a mask over the rows."""
-
-    def __init__(self, samples: Samples, seed: int) -> None:
-        self.samples, self.seed = samples, seed
-        self.unit = "images" if samples.groups is None else "groups"
-        names, self.classes = encode(samples.labels)
-        groups = _group_names(samples)
-        self.groups = np.arange(len(samples)) if groups is None else encode(groups)[1]
-        self.class_order = np.random.default_rng(seed).permutation(len(names))
-
-    def scorable_classes(self, part: np.ndarray) -> np.ndarray:
-        """The classes in which an image has another to find, in a shuffled order."""
-        classes, groups = self.classes[part], self.groups[part]
-        one_group = np.zeros(len(self.class_order), np.int64)
-        one_group[classes] = groups
-        return self.class_order[np.isin(self.class_order, classes[groups != one_group[classes]])]
-
-    def known(self, part: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """For each class of `part`, whether `other` has it too."""
-        return np.isin(np.unique(self.classes[part]), self.classes[other])
-
-    def hold_out(self, pool: np.ndarray, fraction: float, fold: int, by_class: bool) -> np.ndarray:
-        held = self._classes_of(pool, fraction, fold) if by_class else self._images_of(pool, fraction, fold)
-        if fold and not held.any():
-            raise InputError(f"There is no fold {fold} at val_fraction={fraction}. Folds count from 0.")
-        return held
-
-    def _classes_of(self, pool: np.ndarray, fraction: float, fold: int) -> np.ndarray:
-        classes = self.scorable_classes(pool)
-        start, stop = _block(np.array(len(classes)), fraction, fold)
-        return pool & np.isin(self.classes, classes[start:stop]) & (stop <= len(classes))
-
-    def _images_of(self, pool: np.ndarray, fraction: float, fold: int) -> np.ndarray:
-        """The same share of every class that can spare 2 units and keep 2."""
-        units = self._units()
-        ids, first_rows = np.unique(units[pool], return_index=True)
-        classes = self.classes[pool][first_rows]
-        order = np.lexsort((np.random.default_rng([self.seed, len(ids)]).random(len(ids)), classes))
-        ids, classes = ids[order], classes[order]
-        ranks = np.arange(len(ids)) - np.searchsorted(classes, classes)
-        sizes = np.bincount(classes)[classes]
-        start, stop = _block(sizes, fraction, fold)
-        chosen = (start <= ranks) & (ranks < stop) & (stop <= sizes) & (sizes - (stop - start) >= 2)
-        return pool & np.isin(units, ids[chosen])
-
-    def _units(self) -> np.ndarray:
-        """An id for each row, shared by rows that must stay together: those of one group, and duplicates."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        samples, count = self.samples, len(self.samples)
-        if samples.vectors is not None:
-            contents = np.array([hashlib.sha256(row.tobytes()).hexdigest() for row in samples.vectors])
-        else:
-            contents = samples.paths if samples.digests is None else samples.digests
-        links = coo_array(
-            (np.ones(count), (self.groups, count + encode(contents)[1])), shape=(2 * count,) * 2
-        )
-        return connected_components(links, directed=False)[1][self.groups]
-
-    def describe(self, name: str, part: np.ndarray, by_class: bool, why: str) -> str:
-        if by_class:
-            return f"{name}: {len(np.unique(self.classes[part])):,} classes held out of training."
-        return f"{name}: split by image, so its classes are seen in training, because {why}."
-
-    def require_scorable(self, name: str, part: np.ndarray) -> None:
-        unit = self.unit
-        if not part.any():
-            problem = f"under {MIN_CLASSES} classes have 2 {unit}, and none has 2 to spare and 2 to keep"
-        elif not len(self.scorable_classes(part)):
-            problem = f"none of its classes has 2 {unit}, so no image has a match to find"
-        elif len(np.unique(self.classes[part])) < 2:
-            problem = "it has one class, so every match would be right"
-        else:
-            return
+def _require_matches(chooser: HoldOut, test: np.ndarray, gallery: np.ndarray) -> None:
+    if not (shared := np.intersect1d(chooser.classes[test], chooser.classes[gallery])).size:
+        raise InputError("No query's label is in the gallery, so there is nothing to find. Check the labels.")
+    if not np.isin(shared, chooser.scorable_classes(test | gallery)).any():
         raise InputError(
-            f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0."
+            "The gallery has only copies of the queries, or their own groups, so there is nothing to find. "
+            "Add other shots."
         )
 
 
-def _block(sizes: np.ndarray, fraction: float, fold: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where the `fold`-th block of `fraction` of each size starts and stops. A block holds 2 or more."""
-    length = np.maximum(fraction * sizes, 2)
-    return (fold * length + 0.5).astype(int), ((fold + 1) * length + 0.5).astype(int)
+def _require_scorable(chooser: HoldOut, name: str, part: np.ndarray) -> None:
+    unit = chooser.unit
+    if not part.any():
+        problem = f"under {MIN_CLASSES} classes have 2 {unit}, and none has 2 to spare and 2 to keep"
+    elif not len(chooser.scorable_classes(part)):
+        problem = f"none of its classes has 2 {unit}, so no image has a match to find"
+    elif len(np.unique(chooser.classes[part])) < 2:
+        problem = "it has one class, so every match would be right"
+    else:
+        return
+    raise InputError(
+        f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0."
+    )

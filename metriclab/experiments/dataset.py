@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
+from metriclab.data.catch_all import catch_all_labels
+from metriclab.data.check import Check
+from metriclab.data.holding_out import HoldOut
 from metriclab.data.samples import Samples
 from metriclab.data.splits import Splits, split_samples
 from metriclab.data.transforms import Augmentation, Preprocessing
@@ -18,6 +22,9 @@ from metriclab.experiments.overrides import key_of
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import Encoder, LowerHalf
 from metriclab.ranges import require_count
+from metriclab.runs.folder import RunFolder
+from metriclab.runs.lineage import Lineage
+from metriclab.runs.migrations import Format1HoldOut, keeps_format1_split
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class DataSettings:
     test_fraction: float = 0.2
     split_seed: int = 0
     fold: int = 0
+    detect_catch_all: bool = True
+    set_aside: Sequence[str | int] = ()
     train_images: int | None = None
     image_size: int | Literal["auto"] = "auto"
     train_size: int | None = None
@@ -95,19 +104,28 @@ class DataSettings:
             )
         return self.cache_tokens
 
-    def split(self, samples: Samples) -> Splits:
-        return split_samples(samples, self.val_fraction, self.test_fraction, self.split_seed, self.fold)
-
-
-def parts_of(splits: Splits) -> dict[str, Samples]:
-    parts = {"train": splits.train, "val": splits.val, "test": splits.test, "gallery": splits.gallery}
-    return {name: part for name, part in parts.items() if part is not None}
+    def split(self, check: Check, inherited: Lineage, run: Path | None) -> Splits:
+        """The split that the `run` folder has stored, or else a new one that avoids what is `inherited`."""
+        samples = check.samples
+        if run and (stored := RunFolder(run).splits(samples)):
+            return stored
+        rule = Format1HoldOut if run and keeps_format1_split(run) else HoldOut
+        catch_all = catch_all_labels(samples) if self.detect_catch_all else []
+        trained = inherited.seen_in(samples, check.pictures)
+        fractions = self.val_fraction, self.test_fraction
+        splits = split_samples(samples, *fractions, self.split_seed, self.fold, catch_all, trained, rule)
+        if inherited.unseen_only is None or "test" not in splits.rows:
+            return splits
+        doubt = (
+            "The run of init_from does not say all that it trained on, so test classes may have been seen."
+        )
+        return replace(splits, test_classes_seen=True, notes=(*splits.notes, doubt))
 
 
 def sizes_of(splits: Splits) -> dict[str, dict[str, int]]:
     return {
         name: {"images": len(part), "classes": len(set(part.labels.tolist()))}
-        for name, part in parts_of(splits).items()
+        for name, part in splits.parts.items()
     }
 
 

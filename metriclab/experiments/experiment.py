@@ -14,7 +14,7 @@ from metriclab.data.samples import encode, sample_of
 from metriclab.errors import InputError
 from metriclab.experiments.blending import blend
 from metriclab.experiments.dashboards import reporting_to
-from metriclab.experiments.dataset import describe, parts_of
+from metriclab.experiments.dataset import describe
 from metriclab.experiments.features import FeatureCache
 from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.scoring import Scorer
@@ -25,6 +25,8 @@ from metriclab.models.heads import LinearHead
 from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
+from metriclab.runs.lineage import Lineage
+from metriclab.runs.model import lineage_of
 from metriclab.training.health import require_sound, require_usable_start
 from metriclab.training.loader import BatchStream
 from metriclab.training.module import MetricModule, weights_of
@@ -42,8 +44,14 @@ class Experiment:
         data, backbone = recipe.data, recipe.backbone
         check, self.size = recipe.checked
         check.require_usable()
-        self.splits = data.split(check.samples)
-        self.parts = parts_of(self.splits)
+        parent, run_dir = (
+            Path(path).expanduser() if path else None
+            for path in (recipe.run.init_from, recipe.config["run_dir"])
+        )
+        inherited = lineage_of(parent) if parent else Lineage()
+        self.splits = data.split(check, inherited, run_dir)
+        self.parts = dict(self.splits.parts)
+        self.lineage = inherited.after(self.splits.train.labels, check.pictures[self.splits.rows["train"]])
         self.notes = [*check.warnings(), *describe(self.splits)]
         if data.train_images and data.train_images < len(train := self.splits.train):
             self.parts["train"] = train.take(sample_of(encode(train.labels)[1], data.train_images))
@@ -58,10 +66,10 @@ class Experiment:
         width = encoder.width if encoder else check.samples.vectors.shape[1]  # type: ignore[union-attr]
         self.model = Embedder(encoder, recipe.head.create(width))
         self.inherits_head = False
-        if run := recipe.run.init_from:
-            self.inherits_head = inherit(self.model, Path(run).expanduser())
+        if parent:
+            self.inherits_head = inherit(self.model, parent)
             taken = "weights" if self.inherits_head else "backbone, but not the head,"
-            self.notes.append(f"Starting from the {taken} of {run}.")
+            self.notes.append(f"Starting from the {taken} of {recipe.run.init_from}.")
         self.method = recipe.method(self.labels, self.model.head.dim)
 
         # What trains is the head alone, on features computed once, or else the model, on images or tokens.
@@ -141,7 +149,8 @@ class Experiment:
                 if best.step and recipe.backbone and recipe.backbone.blend:
                     best = blend(model, best, baseline_weights, recipe.backbone.blend, validate)
                 kept, embeddings = model, {part: embed(part, best.step) for part in scored}
-            rank.first_does(lambda: scorer.finish(folder, best, kept, embeddings))
+            baseline_is = "inherited" if recipe.run.init_from else "untrained"
+            rank.first_does(lambda: scorer.finish(folder, best, kept, embeddings, self.lineage, baseline_is))
 
     def _caches(self) -> dict[str, FeatureCache]:
         """Each part's cache. Parts of one image size share theirs."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from metriclab.console import progress_bar
 from metriclab.data.batches import ClassBalancedBatches
+from metriclab.data.catch_all import set_aside
 from metriclab.data.check import Check, check_samples
-from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.evaluation import Evaluator
 from metriclab.experiments.components import build, check, locate, take
@@ -81,7 +81,7 @@ class Recipe:
     @cached_property
     def checked(self) -> tuple[Check, int | None]:
         """The checked samples, and the image size that they were checked for."""
-        samples: Samples = build(self._reader, "data")
+        samples = set_aside(build(self._reader, "data"), self.data.set_aside)
         if samples.vectors is None and self.backbone is None:
             raise InputError("Images need a backbone: backbone=none is only for data=vectors.")
         if samples.vectors is not None and (self.backbone or self.head.pooling != "native"):

@@ -121,7 +121,7 @@ def _open(folder: RunFolder, experiment: Experiment, fingerprint: str, held: Exi
             "splits": sizes_of(experiment.splits),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         }
-        folder.start(config, record)
+        folder.start(config, record, experiment.splits)
         return True
     changes = differences(folder.config(), config)
     if changes or folder.record().get("fingerprint") != fingerprint:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from metriclab.data.splits import Splits
 from metriclab.evaluation import Evaluator
-from metriclab.experiments.dataset import parts_of
 from metriclab.models.embedder import Embedder, Head
 from metriclab.reports.pictures import keep_pictures
 from metriclab.runs.folder import RunFolder, write_embeddings
+from metriclab.runs.lineage import Lineage
 from metriclab.runs.model import save_model
 from metriclab.training.ranks import Rank
 from metriclab.training.supervisor import Best, Scores
@@ -52,7 +52,13 @@ class Scorer:
         return self.evaluator(embeddings["test"], test.labels, groups=test.groups, **searched)
 
     def finish(
-        self, folder: RunFolder, best: Best, model: Embedder, embeddings: dict[str, Tensor] | None
+        self,
+        folder: RunFolder,
+        best: Best,
+        model: Embedder,
+        embeddings: dict[str, Tensor] | None,
+        trained_on: Lineage,
+        baseline_is: str,
     ) -> None:
         """Score test, once, and write the results. Without `embeddings`, `model` is the baseline."""
         baseline = {part: Head(model.head.width, None)(features) for part, features in self.untrained.items()}
@@ -62,11 +68,12 @@ class Scorer:
             "val": best.scores,
             "test": baseline_scores if embeddings is None else self.test(embeddings),
             "baseline": baseline_scores,
+            "baseline_is": baseline_is,
             "kept": "baseline" if embeddings is None else "trained",
             "test_classes_seen": self.splits.test_classes_seen,
         }
-        save_model(model, folder.path)
-        parts = parts_of(self.splits)
+        save_model(model, folder.path, trained_on)
+        parts = self.splits.parts
         arrays = {part: values.cpu().numpy() for part, values in (embeddings or baseline).items()}
         for part, values in arrays.items():
             write_embeddings(folder.embeddings_file(part), values, parts[part])

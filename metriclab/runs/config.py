@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,22 +18,27 @@ _INCIDENTAL = (
     *("trainer.log_every", "trainer.checkpoint_minutes"),
 )
 NOTES = ("default_miner", "search")  # keys in a component's file that are not its arguments
-# Settings that earlier runs on images did not store, with the values that describe those runs.
+# Settings that earlier runs did not store, with the values that describe those runs.
 ADDED_SINCE = {
     "backbone.drop_tokens": 0.0,
     "backbone.blend": 0.0,
     "data.cache_tokens": False,
     "data.train_images": None,
     "data.train_size": None,
+    "data.detect_catch_all": True,
+    "data.set_aside": [],
 }
+_FOR_ALL_DATA = ("data.detect_catch_all", "data.set_aside")  # the others are for images
 
 
 def migrated(stored: Config) -> Config:
     """A stored config, with the settings that were added after it was written."""
-    if "data.cache_features" in flatten(stored) and stored.get("backbone"):
-        for name, value in ADDED_SINCE.items():
+    flat = flatten(stored)
+    on_images = "data.cache_features" in flat and stored.get("backbone")
+    for name, value in ADDED_SINCE.items():
+        if on_images or (name in _FOR_ALL_DATA and "data.split_seed" in flat):
             section, key = name.split(".")
-            stored[section].setdefault(key, value)
+            stored[section].setdefault(key, copy(value))
     return stored
 
 

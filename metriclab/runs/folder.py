@@ -4,7 +4,7 @@ import csv
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from filelock import FileLock, Timeout
 
 from metriclab.data.npz import write_npz
 from metriclab.data.samples import Samples
+from metriclab.data.splits import Splits
 from metriclab.errors import InputError
 from metriclab.runs.config import migrated
+from metriclab.runs.migrations import migrated_metrics
 from metriclab.storage import replacing, require_format
 
 FORMAT = 1
@@ -75,8 +77,29 @@ class RunFolder:
         """`run.json`: the run's id, versions, and the fingerprint and sizes of its split."""
         return read_json(self.path / "run.json")
 
+    def splits(self, samples: Samples) -> Splits | None:
+        """The stored split, applied to `samples`. None if there is none, or it is of more or fewer rows."""
+        if not (self.configured and (path := self.path / "split.json").is_file()):
+            return None
+        stored, originals = read_json(path), np.arange(len(samples))
+        try:
+            if stored["samples"] != len(samples):
+                return None
+            rows = {part: originals[numbers] for part, numbers in stored["rows"].items()}
+            originals[stored["copies"]] = stored["originals"]
+            samples = replace(samples, originals=originals)
+            return Splits(samples, rows, stored["test_classes_seen"], tuple(stored["notes"]))
+        except (LookupError, ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged: its split is incomplete.") from error
+
     def metrics(self) -> dict[str, Any]:
-        return read_json(self.path / "metrics.json")
+        """`metrics.json`: the scores, and what they are of."""
+        metrics = read_json(self.path / "metrics.json")
+        return (
+            metrics
+            if "baseline_is" in metrics or not self.configured
+            else migrated_metrics(metrics, self.config())
+        )
 
     def curves(self) -> list[dict[str, float]]:
         with self.curves_file.open(newline="", encoding="utf-8") as file:
@@ -104,18 +127,34 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, config: dict[str, Any], record: dict[str, Any]) -> None:
+    def start(self, config: dict[str, Any], record: dict[str, Any], splits: Splits | None = None) -> None:
         # The record goes first: it is what marks the folder as ours to write.
         self._write_json("run.json", record)
+        if splits:
+            self._write_json("split.json", _as_stored(splits), indent=None)
         with replacing(self.path / "config.yaml") as path:
             path.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
     def finish(self, metrics: dict[str, Any]) -> None:
         self._write_json("metrics.json", metrics)
 
-    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+    def _write_json(self, name: str, content: dict[str, Any], indent: int | None = 2) -> None:
         with replacing(self.path / name) as path:
-            path.write_text(json.dumps({"format": FORMAT} | content, indent=2) + "\n")
+            path.write_text(json.dumps({"format": FORMAT} | content, indent=indent) + "\n")
+
+
+def _as_stored(splits: Splits) -> dict[str, Any]:
+    rows = np.arange(len(splits.samples))
+    originals = rows if splits.samples.originals is None else splits.samples.originals
+    return {
+        "classes": {name: sorted(set(part.labels.tolist())) for name, part in splits.parts.items()},
+        "test_classes_seen": splits.test_classes_seen,
+        "notes": splits.notes,
+        "samples": len(rows),
+        "rows": {name: part.tolist() for name, part in splits.rows.items()},
+        "copies": rows[originals != rows].tolist(),
+        "originals": originals[originals != rows].tolist(),
+    }
 
 
 def write_embeddings(path: Path, embeddings: np.ndarray, samples: Samples) -> None:

@@ -141,7 +141,7 @@ def test_vectors_pass_through(tmp_path):
     samples = read_vectors(tmp_path / "v.npz")
     check = check_samples(samples)
     check.require_usable()
-    assert check.samples is samples
+    assert check.samples.vectors is samples.vectors
     assert check.lines()[0].startswith("3 vectors of 2 classes")
 
 

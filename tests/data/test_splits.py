@@ -9,6 +9,7 @@ from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.splits import split_samples
 from metriclab.errors import InputError
+from metriclab.runs.migrations import Format1HoldOut
 
 
 def samples_of(sizes, **columns):
@@ -27,7 +28,7 @@ def disjoint(sets):
 
 def test_classes_are_disjoint_and_lone_images_train():
     splits = split_samples(samples_of([1] * 30 + [5] * 50))
-    assert [len(classes) for classes in parts(splits)] == [30 + 32, 8, 10]
+    assert [len(classes) for classes in parts(splits)] == [30 + 35, 7, 8]
     assert disjoint(parts(splits))
     assert sum(map(len, parts(splits, "paths"))) == 280
     assert not splits.test_classes_seen
@@ -75,8 +76,11 @@ def test_blank_groups_give_the_fingerprints_that_stored_runs_hold(write, tmp_pat
     csv = write("t.csv", "path,label,group\n\n" + "\n".join(map(",".join, rows)))
     _, labels, groups = zip(*rows, strict=True)
     np.savez(tmp_path / "v.npz", embeddings=np.eye(90), labels=labels, groups=groups)
-    assert split_samples(read_csv(csv)).fingerprint() == "edd75ce56e67c1f3"
-    assert split_samples(read_vectors(tmp_path / "v.npz")).fingerprint() == "4d6abaff34590d80"
+    assert split_samples(read_csv(csv), rule=Format1HoldOut).fingerprint() == "edd75ce56e67c1f3"
+    assert (
+        split_samples(read_vectors(tmp_path / "v.npz"), rule=Format1HoldOut).fingerprint()
+        == "4d6abaff34590d80"
+    )
 
 
 def test_an_own_split_is_honoured_and_validation_comes_from_training():

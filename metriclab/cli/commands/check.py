@@ -2,7 +2,7 @@
 
   metriclab check data=folder data.root=photos
 
-Reports broken and missing files, duplicates across labels or splits, and class sizes. Exits with 0 if
+Reports broken and missing files, copies of a picture, catch-all labels and class sizes. Exits with 0 if
 `metriclab train` would start with the same overrides, and with 2 if not.
 """
 

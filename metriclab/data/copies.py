@@ -1,0 +1,170 @@
+"""Copies of one picture: repeated rows, equal bytes, and resized or recompressed files.
+
+A sketch of 8 × 8 grey levels is each picture's perceptual hash. A k-d tree pairs up close sketches, and
+thumbnails confirm each pair. No model is involved, so all models share one split.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from metriclab.data.decoding import FORMATS, open_image
+from metriclab.data.samples import Samples, encode
+from metriclab.storage import cache_dir, replacing
+
+VERSION = 1  # raise it with any change to what counts as a copy
+SKETCH, THUMBNAIL = 8, 64  # pixels a side
+NEIGHBOURS = 8  # compared with each picture in one round
+
+
+def sketch_of(image: Image.Image) -> bytes:
+    """The perceptual hash of `image`: its grey levels at `SKETCH` pixels a side."""
+    return image.convert("L").resize((SKETCH, SKETCH), Image.Resampling.BILINEAR).tobytes()
+
+
+def hashes(values: Iterable[str | bytes]) -> np.ndarray:
+    """A 64-bit number for each of `values`, the same on every machine."""
+    encoded = (v.encode(errors="surrogatepass") if isinstance(v, str) else v for v in values)
+    return np.frombuffer(b"".join(hashlib.blake2b(v, digest_size=8).digest() for v in encoded), "<u8")
+
+
+def content_hashes(samples: Samples) -> np.ndarray:
+    """For each row of `samples`, a hash of its vector, or of its file's bytes and its box."""
+    if samples.vectors is not None:
+        return hashes((row + 0).tobytes() for row in samples.vectors)  # adding 0 turns -0.0 into 0.0
+    paths = samples.paths.tolist()
+    digests = paths if samples.digests is None else samples.digests.tolist()
+    return hashes(f"{digest or paths[row]} {samples.box(row)}" for row, digest in enumerate(digests))
+
+
+def picture_hashes(samples: Samples, sketches: np.ndarray | None) -> np.ndarray:
+    """As `content_hashes`, but from the `sketches`, so that many survive resizing and recompression."""
+    if sketches is None:
+        return content_hashes(samples)
+    waves = _spectra(sketches)
+    signs = np.packbits(waves > 0, axis=1).view("<u8")[:, 0]
+    detailed = (np.abs(waves) > 0.1).sum(1) >= 40  # plainer pictures would share their signs by chance
+    return np.where(detailed, signs, content_hashes(samples))
+
+
+def connected(count: int, links: np.ndarray) -> np.ndarray:
+    """For each of `count` items, the first one that a chain of `links` (2 × L) joins it to."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
+    return first_alike(connected_components(graph, directed=False)[1])
+
+
+def first_alike(values: np.ndarray) -> np.ndarray:
+    """For each of `values`, the index of the first that equals it."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def find_originals(samples: Samples, sketches: np.ndarray | None) -> np.ndarray:
+    """For each row of `samples`, the first row with the same picture. Vectors have no `sketches`."""
+    contents = content_hashes(samples)
+    originals = first_alike(contents)
+    if sketches is None or samples.digests is None:
+        return originals
+    cached = cache_dir("checked", f"copies-v{VERSION}") / f"{hashes([contents.tobytes()])[0]:016x}.json"
+    with suppress(OSError, ValueError):
+        return connected(len(samples), np.array(json.loads(cached.read_text()), int))[originals]
+    rows = np.unique(originals[samples.digests != ""])
+    links = _confirmed_links(samples, rows, sketches)
+    with replacing(cached) as scratch:
+        scratch.write_text(json.dumps(links.tolist()))
+    return connected(len(samples), links)[originals]
+
+
+def merged_groups(samples: Samples) -> np.ndarray | None:
+    """The groups of checked `samples`, with the copies of a picture in one. A benchmark keeps its own."""
+    rows, groups = np.arange(len(samples)), samples.groups
+    if samples.originals is None or samples.benchmark:
+        return groups
+    originals = first_alike(samples.originals)
+    if (originals == rows).all():
+        return groups
+    groups = np.full(len(rows), "") if groups is None else groups
+    leaders = np.where(groups == "", rows, first_alike(encode(groups)[1]))
+    units = connected(len(rows), np.hstack([[rows, originals], [rows, leaders]]))
+    return np.where(
+        np.isin(units, units[originals != rows]), np.strings.add("copies ", units.astype("U9")), groups
+    )
+
+
+def _spectra(sketches: np.ndarray) -> np.ndarray:
+    """Each sketch's cosine transform, coarsest waves first. Distances are RMS grey levels."""
+    from scipy.fft import dctn
+
+    waves = dctn(sketches.reshape(-1, SKETCH, SKETCH).astype(np.float32), axes=(1, 2), norm="ortho") / SKETCH
+    order = np.add.outer(np.arange(SKETCH), np.arange(SKETCH)).argsort(axis=None, kind="stable")
+    return np.ascontiguousarray(waves.reshape(-1, SKETCH**2)[:, order])
+
+
+def _confirmed_links(samples: Samples, rows: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+    """Pairs of `rows` that are copies, as 2 × L."""
+    from joblib import cpu_count
+    from scipy.spatial import KDTree
+
+    spectra, links = _spectra(sketches), np.zeros((2, 0), int)
+    thumbnail = lru_cache(20_000)(lambda row: _Thumbnail.of(samples, row))
+    # Many copies crowd each other's neighbours, so the sets that a round has found meet again in the next.
+    while len(rows) > 1:
+        coarse = spectra[rows, :15]
+        near = KDTree(coarse).query(coarse, NEIGHBOURS + 1, distance_upper_bound=2.5, workers=cpu_count())[1]
+        ours, ranks = np.nonzero((near < len(rows)) & (near != np.arange(len(rows))[:, None]))
+        pairs = np.unique(np.sort([rows[ours], rows[near[ours, ranks]]], axis=0), axis=1)
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            chunks = np.array_split(pairs.T, 1 + pairs.shape[1] // 64)
+            verdicts = pool.map(lambda chunk: [thumbnail(a).shows(thumbnail(b)) for a, b in chunk], chunks)
+            found = pairs[:, [verdict for chunk in verdicts for verdict in chunk]]
+        links = np.hstack([links, found])
+        rows = np.unique(connected(len(samples), links)[found])
+    return links
+
+
+class _Thumbnail(NamedTuple):
+    grey: Image.Image
+    colours: np.ndarray  # coarse, because JPEG keeps little of them
+    size: tuple[int, int]  # of the picture
+    noise: float  # the error, in grey levels, that its file's compression leaves in a thumbnail
+
+    @classmethod
+    def of(cls, samples: Samples, row: int) -> "_Thumbnail":
+        path = samples.root / samples.paths[row]
+        image = open_image(path, samples.box(row))  # not its reduced copy, which depends on the model
+        small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.LANCZOS).convert("YCbCr")
+        colours = np.asarray(small.resize((4, 4), Image.Resampling.BILINEAR), np.float32)[..., 1:]
+        with Image.open(path, formats=FORMATS) as file:
+            if tables := getattr(
+                file, "quantization", None
+            ):  # JPEG's steps, of which the coarse waves' count
+                noise = 0.07 * np.reshape(tables[min(tables)], (8, 8))[:3, :3].mean()
+            else:
+                noise = 0 if file.format in ("PNG", "BMP", "PPM", "TIFF") else 1.5
+        return cls(small.getchannel("Y"), colours, image.size, noise)
+
+    def shows(self, other: "_Thumbnail") -> bool:
+        """Whether the two differ, overall and at every spot, by no more than resizing and compression do."""
+        side = min(max(min(*self.size, *other.size) // 3, 4), THUMBNAIL)
+        ours, theirs = (
+            np.asarray(grey.resize((side, side), Image.Resampling.BILINEAR), np.float32)
+            for grey in (self.grey, other.grey)
+        )
+        allowed = min(0.5 + np.hypot(self.noise, other.noise) + 1.5 * (self.size != other.size), 3)
+        allowed = min(allowed, ours.std() / 4)  # plain pictures have little to agree in
+        error = np.abs(ours - theirs)
+        return bool(
+            np.sqrt(np.mean(error**2)) <= allowed
+            and error.max() <= 5 * allowed
+            and np.abs(self.colours - other.colours).max() <= 3 * allowed
+        )
