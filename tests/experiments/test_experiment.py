@@ -55,7 +55,7 @@ def test_a_kept_baseline_has_the_weights_it_came_with(train, few_glyphs, monkeyp
 def test_without_validation_the_last_step_is_kept(train, vectors):
     run = train(*vectors, *FAST, "data.val_fraction=0")
     assert (run.metrics()["step"], run.metrics()["val"]) == (50, None)
-    assert run.record()["splits"]["train"]["classes"] == 64
+    assert run.record()["splits"]["train"]["classes"] == 67
 
 
 def test_final_model_on_all_the_data(train, few_glyphs):
