@@ -5,19 +5,19 @@ thumbnails confirm each pair. No model is involved, so all models share one spli
 """
 
 import hashlib
-import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import PIL
 from PIL import Image
 
+from metriclab.cache.files import read_cached, write_cached
+from metriclab.cache.folders import cache_dir
 from metriclab.data.decoding import FORMATS, open_image
 from metriclab.data.samples import Samples, encode
-from metriclab.storage import cache_dir, replacing
 
 VERSION = 1  # raise it with any change to what counts as a copy
 SKETCH, THUMBNAIL = 8, 64  # pixels a side
@@ -75,13 +75,13 @@ def find_originals(samples: Samples, sketches: np.ndarray | None) -> np.ndarray:
     originals = first_alike(contents)
     if sketches is None or samples.digests is None:
         return originals
-    cached = cache_dir("checked", f"copies-v{VERSION}") / f"{hashes([contents.tobytes()])[0]:016x}.json"
-    with suppress(OSError, ValueError):
-        return connected(len(samples), np.array(json.loads(cached.read_text()), int))[originals]
-    rows = np.unique(originals[samples.digests != ""])
-    links = _confirmed_links(samples, rows, sketches)
-    with replacing(cached) as scratch:
-        scratch.write_text(json.dumps(links.tolist()))
+    folder = cache_dir("checked", f"v{VERSION}-pillow{PIL.__version__}")
+    path = folder / f"{hashlib.sha256(contents.tobytes()).hexdigest()[:32]}.copies"
+    if (cached := read_cached(path)) is not None:
+        links = np.frombuffer(cached, "<i8").reshape(2, -1)
+    else:
+        links = _confirmed_links(samples, np.unique(originals[samples.digests != ""]), sketches)
+        write_cached(path, links.astype("<i8").tobytes())
     return connected(len(samples), links)[originals]
 
 

@@ -16,14 +16,16 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
+from metriclab.cache.files import read_cached, unless_unwritable, write_cached
+from metriclab.cache.folders import cache_dir
 from metriclab.data.copies import SKETCH, sketch_of
 from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
 from metriclab.data.samples import Samples
 from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.data.transforms import LARGE_PIXELS, reduce_large, reduction
-from metriclab.storage import cache_dir, replacing
+from metriclab.storage import replacing
 
-VERSION = f"v1-pillow{PIL.__version__}"  # raise it with any change to what the decoder gives
+VERSION = f"v1-pillow{PIL.__version__}"  # raise it with any change to the decoder or to `_File`
 
 Progress = Callable[[int, int], None]
 
@@ -95,8 +97,7 @@ class _Inspector:
         finally:  # an interrupted check goes on from where it stopped
             if learned:
                 # Each entry proves itself by its stamp, so a lost race with another process costs only time.
-                with replacing(self.memory_path) as scratch:
-                    scratch.write_text(json.dumps(self._recall() | learned))
+                write_cached(self.memory_path, json.dumps(self._recall() | learned).encode())
 
     def copy_path(self, file: _File, box: Box | None) -> str:
         """Where the cropped and reduced copy of a photo belongs, or "" if it needs none."""
@@ -111,10 +112,8 @@ class _Inspector:
         return str(self.copy_folder / f"{file.digest}-{x0}-{y0}-{x1}-{y1}-by{factor}.ppm")
 
     def _recall(self) -> dict[str, _File]:
-        try:
-            return {path: _File(*entry) for path, entry in json.loads(self.memory_path.read_text()).items()}
-        except (OSError, ValueError, TypeError, AttributeError):
-            return {}
+        entries = json.loads(read_cached(self.memory_path) or "{}")
+        return {path: _File(*entry) for path, entry in entries.items()}
 
     def _read_all(self, paths: list[str]) -> Iterator[tuple[str, _File | str]]:
         from joblib import cpu_count
@@ -148,6 +147,6 @@ class _Inspector:
             file.sketches[str(box)] = base64.b64encode(sketch_of(cropped)).decode()
             if (copy := self.copy_path(file, box)) and self.reduce_to:
                 # Stored raw, which loses nothing and is read faster than a small JPEG.
-                with replacing(Path(copy)) as scratch:
+                with unless_unwritable(), replacing(Path(copy)) as scratch:
                     reduce_large(cropped, self.reduce_to).save(scratch, "PPM")
         return file

@@ -28,7 +28,12 @@ def inherit(model: Embedder, run: Path) -> bool:
                 f"init_from: {run} has the backbone {spec.name} at {spec.preprocessing.size} px, which does "
                 "not fit this run's. Set backbone= and data.image_size= to match."
             ) from None
-    elif old.encoder or model.encoder or not head_fits:
+    elif (
+        old.encoder
+        or model.encoder
+        or old.head.width != model.head.width
+        or (old.head.projection and not head_fits)
+    ):
         raise InputError(f"init_from: the model in {run} has other inputs or outputs than this run's.")
     if head_fits:
         model.head.load_state_dict(old.head.state_dict())

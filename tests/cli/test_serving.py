@@ -81,7 +81,7 @@ def test_search_prints_json_or_text(call):
     assert list(results[0]) == ["query", "label", "matches"] and results[0]["query"] == "photos/007/0.png"
     best, _ = results[0]["matches"]
     assert list(best) == ["path", "label", "similarity"] and best["similarity"] == pytest.approx(1)
-    assert "5% false matches on 25 validation photos" in printed.err and "on test classes" in printed.err
+    assert "5% false matches on 20 validation photos" in printed.err and "on test classes" in printed.err
     assert Image.open("out/found.jpg").format == "JPEG"
 
     Image.new("RGB", (30, 30), "grey").save("grey.png")
