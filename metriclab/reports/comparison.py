@@ -1,6 +1,7 @@
 """From many runs to ranked tables: means over seeds, their intervals, and paired differences."""
 
 import math
+import os
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,14 +12,15 @@ from typing import Self, TypeVar
 from scipy.special import stdtrit
 
 from metriclab.reports import naming
-from metriclab.reports.finding import LeftOut, Run, Scores, find_runs
+from metriclab.reports.finding import LeftOut, Run, Scores, find_runs, with_short_paths
+from metriclab.reports.paths import relative, without_folders
 
 RANKED_BY = "map@r"
 
 # The settings that decide the untrained model's scores.
 _BASELINE = (
     *("backbone.name", "backbone.library", "backbone.pretrained", "backbone.weights"),
-    *("head.pooling", "data.image_size", "data.resize", "init_from"),
+    *("head.pooling", "data.image_size", "data.resize", "init_from", "backbone._target_"),
 )
 Item = TypeVar("Item")
 
@@ -38,7 +40,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Row:
-    """Runs that differ only in their seed, or the untrained models that they started from."""
+    """Runs that differ only in their seed, or the models that they started from."""
 
     name: str
     runs: list[Run]  # one for each seed
@@ -85,18 +87,28 @@ class Table:
 class Comparison:
     tables: list[Table]
     left_out: list[LeftOut]
+    folders: dict[Path, str]  # how to show each run's folder: relative to the others
 
 
 def compare(paths: Sequence[Path]) -> Comparison:
     """Compare the runs in and below `paths`. Runs whose data or splits differ go into different tables."""
     found = find_runs(paths)
     runs: dict[Hashable, Run] = {}
-    left_out = list(found.left_out)
-    for run in found.runs:
+    full = {each.path: os.path.abspath(each.path) for each in found.runs}  # noqa: PTH100 (links stay)
+    full |= {job.path: os.path.abspath(job.path) for job in found.left_out}  # noqa: PTH100
+    names = relative(full.values())
+    folders = {path: names[name] for path, name in full.items()}
+    left_out = [
+        replace(job, reason=without_folders(job.reason.replace(f"{job.path}{os.sep}", "")))
+        for job in found.left_out
+    ]
+    for run in with_short_paths(found.runs):
         if run.part is None:
             left_out.append(LeftOut(run.path, "unscored", "it has neither validation nor test scores"))
         elif (first := runs.setdefault((_test_of(run), _settings_of(run), run.seed), run)) is not run:
-            left_out.append(LeftOut(run.path, "repeated", f"the same settings and seed as {first.path}"))
+            left_out.append(
+                LeftOut(run.path, "repeated", f"the same settings and seed as {folders[first.path]}")
+            )
 
     tables = [_table(alike, found.swept) for alike in _grouped(runs.values(), _test_of)]
     uses = Counter(table.data for table in tables)
@@ -105,7 +117,7 @@ def compare(paths: Sequence[Path]) -> Comparison:
             namesakes = [other.rows[0].runs[0] for other in tables if other.data == table.data]
             marks = naming.split_marks(table.rows[0].runs[0], namesakes)
             tables[index] = replace(table, title=f"{table.title} ({marks})")
-    return Comparison(tables, left_out)
+    return Comparison(tables, left_out, folders)
 
 
 def fractions(scores: Scores) -> list[str]:
@@ -130,13 +142,17 @@ def _table(runs: list[Run], swept: Sequence[str]) -> Table:
     rows += _ranked(_baselines([run for run in runs if run.metrics["baseline"]]))
     rows[1:] = [replace(row, difference=_difference(row, rows[0])) for row in rows[1:]]
 
+    others = [key for key in others if key != "code"]
     notes = [f"The rows also differ in {', '.join(others)}."] if others else []
-    if unimproved := [
-        f"{row.name} ({count} of {len(row.runs)} seeds)"
-        for row in rows
-        if not row.untrained and (count := sum(run.metrics.get("kept") == "baseline" for run in row.runs))
-    ]:
-        notes.append(f"The untrained model won on validation, and was kept, in: {'; '.join(unimproved)}.")
+    if any(naming.varying(alike, ["code"]) for alike in _grouped(runs, _classes_of)):
+        notes.append("The code differs: runs from before and after an edit to it stand in separate rows.")
+    unimproved: dict[str, list[str]] = {}
+    for row in rows:
+        if not row.untrained and (count := sum(run.metrics.get("kept") == "baseline" for run in row.runs)):
+            seeds = f"{row.name} ({count} of {len(row.runs)} seeds)"
+            unimproved.setdefault(naming.baseline_name(row.runs[0]), []).append(seeds)
+    for name, where in unimproved.items():
+        notes.append(f"The {name} model won on validation, and was kept, in: {'; '.join(where)}.")
     notes += caveats(first)
 
     data = naming.data_name(first)
@@ -146,8 +162,12 @@ def _table(runs: list[Run], swept: Sequence[str]) -> Table:
 
 
 def _baselines(runs: list[Run]) -> list[Row]:
-    models = _grouped(runs, lambda run: repr([run.settings.get(key) for key in _BASELINE]))
-    names = naming.baseline_names([alike[0] for alike in models], _BASELINE)
+    own = any(
+        not str(run.settings.get("backbone._target_", "metriclab.")).startswith("metriclab.") for run in runs
+    )
+    keys = (*_BASELINE, "code") if own else _BASELINE
+    models = _grouped(runs, lambda run: repr([run.settings.get(key) for key in keys]))
+    names = naming.baseline_names([alike[0] for alike in models], keys)
     seeds = [sorted({run.seed: run for run in alike}.items()) for alike in models]
     return [Row(name, [run for _, run in its], True) for name, its in zip(names, seeds, strict=True)]
 
@@ -167,6 +187,10 @@ def _ranked(rows: Iterable[Row]) -> list[Row]:
 
 def _test_of(run: Run) -> Hashable:
     return run.record["fingerprint"], run.part
+
+
+def _classes_of(run: Run) -> Hashable:
+    return frozenset(str(value) for key, value in run.settings.items() if key.endswith("._target_"))
 
 
 def _settings_of(run: Run) -> Hashable:

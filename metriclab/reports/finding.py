@@ -1,18 +1,21 @@
 """Finds the runs below some folders, and says why others have no place in a table."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from metriclab.errors import InputError
+from metriclab.reports.paths import is_absolute, relative
 from metriclab.runs.config import Config, decisive
 from metriclab.runs.folder import RunFolder, read_json
 
 Scores = dict[str, Any]
 
 _RESULTS = ("step", "val", "test", "baseline")
+_APART = ("seed", "score_test", "evaluator", "code")
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,11 @@ class Run:
         settings = {
             name: value
             for name, value in decisive(config).items()
-            if name == "evaluator.metric" or name.partition(".")[0] not in ("seed", "score_test", "evaluator")
+            if name == "evaluator.metric" or name.partition(".")[0] not in _APART
             if value != {}  # what a choice of `none` leaves
         }
+        if code := config.get("code"):  # a digest of the user's own classes, shortened to fit a row's name
+            settings["code"] = hashlib.sha256(repr(code).encode()).hexdigest()[:8]
         return cls(path, config, record, metrics, config["seed"], settings)
 
     @property
@@ -55,6 +60,24 @@ class Run:
     @property
     def scores(self) -> Scores:
         return self.metrics[self.part] if self.part else {}
+
+
+def with_short_paths(runs: Sequence[Run]) -> list[Run]:
+    """The runs with the absolute paths among their settings cut to what tells them apart."""
+    values: dict[str, list[str]] = {}
+    for run in runs:
+        for key, value in run.settings.items():
+            values.setdefault(key, []).extend(
+                filter(is_absolute, value if isinstance(value, list) else [value])
+            )
+    names = {key: relative(paths) for key, paths in values.items() if paths}
+
+    def short(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [short(key, item) for item in value]
+        return f".../{names[key][value]}" if is_absolute(value) and value in names.get(key, ()) else value
+
+    return [replace(run, settings={k: short(k, value) for k, value in run.settings.items()}) for run in runs]
 
 
 @dataclass(frozen=True)

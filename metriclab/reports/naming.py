@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from metriclab.reports.finding import Run
+from metriclab.reports.paths import without_home
 
 _GROUPS = ("experiment", "data", "backbone", "head", "loss", "miner", "optimizer", "trainer")
 _METRICS = {
@@ -29,7 +30,7 @@ def recall_ks(keys: Iterable[str]) -> list[int]:
 
 def data_name(run: Run) -> str:
     choice, root = run.config["choices"].get("data"), run.config.get("data", {}).get("root")
-    own = choice in ("folder", "csv", "vectors") and root and PurePath(root).name
+    own = choice in ("folder", "csv", "vectors") and root and PurePath(without_home(root)).name
     return own or str(choice)
 
 
@@ -91,10 +92,19 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
     return names, [key for key in common if key not in named]
 
 
+def baseline_name(run: Run) -> str:
+    """What to call the model that the run started from."""
+    return "inherited" if run.config.get("init_from") else "untrained"
+
+
 def baseline_names(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
-    """Names for the untrained models of runs that differ in `keys`."""
-    keys = _telling_apart(runs, keys)
-    return [" ".join(["untrained", *(_override(key, run.settings.get(key)) for key in keys)]) for run in runs]
+    """Names for the starting models of runs that differ in `keys`."""
+    names = []
+    for run in runs:
+        alike = [other for other in runs if baseline_name(other) == baseline_name(run)]
+        marks = [_override(key, run.settings.get(key)) for key in _telling_apart(alike, keys)]
+        names.append(" ".join([baseline_name(run), *marks]))
+    return names
 
 
 def split_marks(run: Run, namesakes: Sequence[Run]) -> str:

@@ -9,7 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from metriclab.errors import InputError
 from metriclab.reports import colours, inspection, naming, plots, tables
 from metriclab.reports.comparison import RANKED_BY, Comparison, Table, caveats, fractions
-from metriclab.reports.finding import Run
+from metriclab.reports.finding import Run, with_short_paths
+from metriclab.reports.paths import shortened
 from metriclab.reports.pictures import read_pictures
 from metriclab.runs.folder import RunFolder
 
@@ -18,10 +19,12 @@ _CONFUSIONS = 10
 
 def run_page(path: Path) -> str:
     """One run's page. Whatever the run does not hold, or not yet, is left out."""
-    run, folder = Run.read(path), RunFolder(path)
+    run, folder = with_short_paths([Run.read(path)])[0], RunFolder(path)
     shown: dict[str, Any] = {"finished": folder.finished, "pictures": read_pictures(folder), "inside": None}
     if naming.recall_ks(run.scores):
-        shown["recall"] = plots.recall(run.scores, run.metrics["baseline"])
+        shown["recall"] = plots.recall(
+            run.scores, run.metrics["baseline"], naming.baseline_name(run).capitalize()
+        )
     if stored := inspection.stored_task(run):
         task, paths = stored
         confusions, ranked = inspection.confusions(task, _CONFUSIONS)
@@ -96,6 +99,7 @@ def _render(template: str, **values: Any) -> str:
     environment.filters.update(
         percent=lambda value: f"{100 * value:.1f}",
         points=lambda value: f"{100 * value:+.1f}".replace("-", "−"),
+        shortened=shortened,
         commas="{:,}".format,
         metric=naming.metric_name,
     )

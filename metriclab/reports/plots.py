@@ -62,9 +62,12 @@ def _plot(
 
 
 @_plot(4.9, 2.7)
-def recall(axes: Axes, scores: Scores, baseline: Scores | None) -> None:
+def recall(axes: Axes, scores: Scores, baseline: Scores | None, baseline_name: str) -> None:
     ks = recall_ks(scores)
-    for name, shown, colour in [("This run", scores, colours.ACCENT), ("Untrained", baseline, colours.FAINT)]:
+    for name, shown, colour in [
+        ("This run", scores, colours.ACCENT),
+        (baseline_name, baseline, colours.FAINT),
+    ]:
         if shown:
             values = [shown[f"recall@{k}"] for k in ks]
             axes.plot(ks, values, "o-", color=colour, label=name, clip_on=False, zorder=3 + (shown is scores))

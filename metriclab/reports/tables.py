@@ -131,7 +131,8 @@ def _aligned(cells: list[list[str]]) -> list[list[str]]:
 
 def _left_out(comparison: Comparison) -> list[str]:
     return [
-        f"{job.status.capitalize()}: {job.path}" + f" ({job.reason.rstrip('.')})" * bool(job.reason)
+        f"{job.status.capitalize()}: {comparison.folders[job.path]}"
+        + f" ({job.reason.rstrip('.')})" * bool(job.reason)
         for job in comparison.left_out
     ]
 

@@ -13,6 +13,7 @@ import numpy as np
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.space import Space
+from metriclab.serving.checksums import unverified
 
 _SPARE = 8  # candidates beyond those needed, so that near-ties at the end are among them
 _LISTED = 2**21  # candidates held at once
@@ -27,6 +28,7 @@ class Cells:
     centres: np.ndarray
     probes: int = 1  # cells that a query scans
     recall: float | None = None  # of the 10 nearest, as measured; None if the search is exact
+    verify: Callable[..., None] = unverified  # takes a range of rows
 
     @classmethod
     def exact(cls, vectors: np.ndarray) -> "Cells":
@@ -34,6 +36,11 @@ class Cells:
 
     def __len__(self) -> int:
         return len(self.vectors)
+
+    def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """These vectors, or all, verified if they come from a file."""
+        self.verify(start, stop)
+        return self.vectors[start:stop]
 
     def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The similarities and rows of each query's `k` nearest, valued and ordered as by the evaluator."""
@@ -65,7 +72,7 @@ class Cells:
         def work(slots: np.ndarray, cell: slice) -> None:
             askers = slots // self.probes
             for part in blocks(cell.stop - cell.start, _LISTED // len(slots)):
-                similarities = queries[askers] @ self.vectors[cell][part].T
+                similarities = queries[askers] @ self.rows(cell.start, cell.stop)[part].T
                 similarities[own[askers, None] == classes[cell][part]] = -np.inf
                 best[slots] = np.maximum(best[slots], similarities.max(axis=1))
 
@@ -95,7 +102,7 @@ class Cells:
         rows = np.full(similarities.shape, -1)
 
         def work(slots: np.ndarray, cell: slice) -> None:
-            values, places = _scan(queries[slots // probes], self.vectors[cell], width)
+            values, places = _scan(queries[slots // probes], self.rows(cell.start, cell.stop), width)
             similarities[slots, : values.shape[1]] = values
             rows[slots, : values.shape[1]] = np.where(places < 0, -1, places + cell.start)
 
@@ -108,7 +115,7 @@ class Cells:
         """The same for one query, whose products take less time than handing its cells out."""
         cells = np.vecdot(self.centres, query).argpartition(-probes)[-probes:]
         spans = list(zip(self.starts[cells].tolist(), self.starts[cells + 1].tolist(), strict=True))
-        products = [np.vecdot(self.vectors[start:stop], query) for start, stop in spans]
+        products = [np.vecdot(self.rows(*span), query) for span in spans]
         costs = -np.concatenate([*products, np.full(width, -np.inf, np.float32)])  # NaN sorts after these
         rows = np.concatenate([*(np.arange(*span) for span in spans), np.full(width, -1)])
         best = costs.argpartition(width - 1)[:width]
@@ -116,7 +123,7 @@ class Cells:
         return -costs[None, best], rows[None, best]
 
     def _rank(self, queries: np.ndarray, found: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        rows, each = np.unique(np.maximum(found, 0)), np.arange(len(queries))
+        rows, each = np.unique(found[found >= 0]), np.arange(len(queries))
         space = Space.of(np.concatenate([queries, self.vectors[rows]]), None, "cosine")
         places = len(queries) + rows.searchsorted(found.ravel())
         distances = space.pair_distances(each.repeat(found.shape[1]), places).reshape(found.shape)

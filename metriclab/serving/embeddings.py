@@ -9,7 +9,9 @@ import numpy as np
 from metriclab.data.npz import read_npz, write_npz
 from metriclab.errors import InputError
 from metriclab.evaluation.inputs import as_matrix
-from metriclab.serving.outputs import output_file
+from metriclab.outputs import Kind, output_file
+
+EMBEDDINGS = Kind("a file from `metriclab embed`", rb"\Aembeddings labels paths model\b", (".npz",))
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,7 @@ class Embeddings:
     groups: np.ndarray | None = None
     splits: np.ndarray | None = None  # the source's own split, which data=vectors honours
     skipped: tuple[str, ...] = ()  # each broken photo that was left out, and why
+    source: Path | None = None  # what was embedded, which `save` never replaces
 
     def __post_init__(self) -> None:
         vectors = np.ascontiguousarray(as_matrix(self.vectors, "embeddings"), np.float32)
@@ -44,7 +47,7 @@ class Embeddings:
 
     def save(self, path: str | Path) -> None:
         texts = {name: getattr(self, name) for name in ("labels", "paths", "model", "groups", "splits")}
-        write_npz(output_file(path, ".npz"), self.vectors, **texts)
+        write_npz(output_file(path, EMBEDDINGS, [self.source]), self.vectors, **texts)
 
 
 def is_npz(source: object) -> bool:

@@ -1,7 +1,7 @@
 """What an index remembers about each photo."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from metriclab.data.decoding import Box
 from metriclab.errors import InputError
+from metriclab.serving.checksums import unverified
 
 
 class Entry(NamedTuple):
@@ -30,6 +31,8 @@ class Entries:
 
     text: np.ndarray
     starts: np.ndarray
+    verify_text: Callable[..., None] = unverified
+    verify_starts: Callable[..., None] = unverified
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> Self:
@@ -40,9 +43,11 @@ class Entries:
         return len(self.starts) - 1
 
     def __getitem__(self, row: int) -> Entry:
-        line = self.text[self.starts[row] : self.starts[row + 1]]
+        self.verify_starts(row, row + 2)
+        start, stop = self.starts[row : row + 2].tolist()
+        self.verify_text(start, stop)
         try:
-            path, label, box, digest, stamp = json.loads(line.tobytes().decode())
+            path, label, box, digest, stamp = json.loads(self.text[start:stop].tobytes().decode())
             return Entry(str(path), str(label), tuple(box) if box else None, str(digest), str(stamp))
         except (ValueError, TypeError):
             raise InputError(f"Entry {row} of the index is damaged. Build it again with --rebuild.") from None

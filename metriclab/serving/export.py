@@ -18,13 +18,15 @@ from torch import Tensor
 from metriclab.data.transforms import LARGE_PIXELS
 from metriclab.errors import InputError, RunError
 from metriclab.models.embedder import Embedder
+from metriclab.outputs import Kind, output_file
 from metriclab.serving.model import Model
-from metriclab.serving.outputs import output_file
 from metriclab.storage import replacing
 
 TOLERANCE = 1e-3  # of the distance between the two unit embeddings of one input
 _OPSET = 18
 _MOST_BYTES = 2 * 10**9  # of one protocol buffer
+_SIMILARITY = "dot product of the embeddings, which have length 1"
+_EXPORT = Kind("a model from `metriclab export`", _SIMILARITY.encode(), (".onnx",))
 
 
 def export_onnx(model: Model, path: str | Path) -> float:
@@ -37,7 +39,7 @@ def export_onnx(model: Model, path: str | Path) -> float:
         raise InputError(
             f"Export needs three more packages: {sys.executable} -m pip install onnx onnxscript onnxruntime"
         )
-    path = output_file(path, ".onnx")
+    path = output_file(path, _EXPORT)
     if sum(weights.nbytes for weights in model.network.state_dict().values()) > _MOST_BYTES:
         raise InputError("This model has over 2 GB of weights, which is more than one ONNX file can hold.")
     # A copy of a traced torchvision model comes back in training mode.
@@ -104,7 +106,7 @@ def _examples(network: Embedder, count: int) -> Tensor:
 
 
 def _metadata(model: Model) -> dict[str, str]:
-    facts = {"model": model.fingerprint, "similarity": "dot product of the embeddings, which have length 1"}
+    facts = {"model": model.fingerprint, "similarity": _SIMILARITY}
     if model.network.encoder is None:
         return facts
     rule = model.preprocessing

@@ -99,7 +99,7 @@ class Index:
         _require_similarity("threshold", threshold)
         names, vectors = self._embed(queries)
         if exact and names:
-            scores, rows = nearest(vectors, self._cells.vectors, k, route="dense")
+            scores, rows = nearest(vectors, self._cells.rows(), k, route="dense")
         else:
             scores, rows = self._cells.search(vectors, int(k))
         return [
@@ -151,7 +151,7 @@ class Index:
 
     def _neighbours(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The similarities and rows of each photo's nearest others."""
-        scores, rows = self._cells.search(self._cells.vectors, k + 1)
+        scores, rows = self._cells.search(self._cells.rows(), k + 1)
         order = others_first(rows, np.arange(len(self)))[:, :-1]
         return np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1)
 

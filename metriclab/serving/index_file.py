@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,16 +16,22 @@ from safetensors.numpy import save_file
 from metriclab.data.readers.images import COLUMN_SETTINGS, Columns
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
+from metriclab.outputs import Kind
 from metriclab.runs.model import load_model, save_model
 from metriclab.serving.calibration import Calibration
 from metriclab.serving.cells import Cells
+from metriclab.serving.checksums import Verifier, checksums_of, unverified
 from metriclab.serving.entries import Entries
 from metriclab.serving.model import HeldOut, Model
 from metriclab.storage import replacing, require_format
 
-FORMAT = 1
+FORMAT = 2
+INDEX = Kind("a metriclab index", rb'"metriclab\.index":"')
 _KEY = "metriclab.index"
+_SMALL = 2**22  # bytes of an array that is verified on opening
 _MODEL_FILES = ("model.json", "model.safetensors")
+_VERIFIED_ON_USE = ("vectors", "entries.text", "entries.starts", *_MODEL_FILES)
+_AGAIN = "Build it again with `metriclab index --rebuild`."
 _STRANGERS = ("strangers", "test", "own")
 
 
@@ -42,7 +49,7 @@ class _Header:
 
 
 class IndexFile:
-    """Opening one maps it, and reads next to nothing. It stays as it was if the file is then replaced."""
+    """Opening one maps it, and reads only its small arrays. It stays as it was if the file is replaced."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,15 +57,33 @@ class IndexFile:
             raise InputError(f"There is no index file at {path}. Make one with `metriclab index`.")
         try:
             with safe_open(path, "pt") as file:  # torch's tensors share the mapping; NumPy's would be copies
-                header = json.loads((file.metadata() or {})[_KEY])
+                header = json.loads(text := (file.metadata() or {})[_KEY])
                 require_format(header["format"], FORMAT, path)
                 self._arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
             self._header = TypeAdapter(_Header).validate_python(header)
+            self._verifiers: dict[str, Callable[..., None]] = {}
+            if self._header.format > 1:
+                self._prepare_verifiers(self._arrays | {"header": _as_array(text)})
             self._unpack()
         except InputError:
             raise
         except (SafetensorError, KeyError, TypeError, ValueError):
-            raise InputError(f"{path} is not a metriclab index, or is damaged.") from None
+            raise InputError(f"{path} is not a metriclab index, or is damaged. {_AGAIN}") from None
+
+    def verify(self) -> None:
+        """Read all of the file, and refuse it if any part is damaged."""
+        for verify in self._verifiers.values():
+            verify()
+
+    def _prepare_verifiers(self, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            if not name.startswith("checksums."):
+                self._verifiers[name] = Verifier(array, arrays[f"checksums.{name}"], name, self.path)
+                if array.nbytes <= _SMALL or name not in _VERIFIED_ON_USE:
+                    self._verifiers[name]()
+
+    def _verifier(self, name: str) -> Callable[..., None]:
+        return self._verifiers.get(name, unverified)
 
     def _unpack(self) -> None:
         header, array = self._header, self._array
@@ -69,8 +94,14 @@ class IndexFile:
             array("cells.centres", "float32", 2),
             header.probes,
             header.recall,
+            self._verifier("vectors"),
         )
-        self.entries = Entries(array("entries.text", "uint8"), array("entries.starts", "int64"))
+        self.entries = Entries(
+            array("entries.text", "uint8"),
+            array("entries.starts", "int64"),
+            self._verifier("entries.text"),
+            self._verifier("entries.starts"),
+        )
         scores = (array(f"calibration.{name}", "float32") for name in _STRANGERS)
         self.calibration = Calibration(header.calibrated_on, *scores)
         self._model_files = {name: array(name, "uint8") for name in _MODEL_FILES}
@@ -106,6 +137,7 @@ class IndexFile:
     def model(self, device: str, precision: Precision) -> Model:
         with TemporaryDirectory() as folder:
             for name, content in self._model_files.items():
+                self._verifier(name)()
                 content.tofile(Path(folder, name))
             try:
                 network = load_model(Path(folder))
@@ -150,10 +182,16 @@ def write_index(
     with replacing(path) as scratch, TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
         save_model(model.network, Path(folder))
         arrays |= {name: np.fromfile(Path(folder, name), np.uint8) for name in _MODEL_FILES}
-        written = Path(folder, "index")
+        text, written = json.dumps(asdict(header)), Path(folder, "index")
+        covered = arrays | {"header": _as_array(text)}
+        arrays |= {f"checksums.{name}": checksums_of(array) for name, array in covered.items()}
         try:
-            save_file(arrays, written, {_KEY: json.dumps(asdict(header))})
+            save_file(arrays, written, {_KEY: text})
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
         shutil.copymode(path if path.exists() else Path(folder, _MODEL_FILES[0]), written)
         written.replace(scratch)
+
+
+def _as_array(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(), np.uint8)

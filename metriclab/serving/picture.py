@@ -6,17 +6,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
 
 from metriclab.data.decoding import BrokenImage, open_image
 from metriclab.errors import InputError
+from metriclab.outputs import Kind, output_file
 from metriclab.serving.index import Result
-from metriclab.serving.outputs import output_file
 from metriclab.serving.photos import as_photos
 from metriclab.storage import replacing
 
 MOST_ROWS, MOST_COLUMNS = 50, 20
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_SOFTWARE = "metriclab search --picture"
+PICTURE = Kind("a picture from `metriclab search`", _SOFTWARE.encode(), (".png", ".jpg", ".jpeg", ".webp"))
 _SIDE, _GAP, _LINE = 160, 8, 17
 _INK, _FAINT, _FOUND, _NOT_FOUND = "#202020", "#707070", "#1a7f37", "#b3261e"
 
@@ -29,7 +30,7 @@ def save_picture(results: Sequence[Result], path: str | Path, queries: Any = Non
     if not results:
         raise InputError("There are no results to draw.")
     photos = {name for result in results for name in (result.query, *(m.path for m in result.matches))}
-    path = output_file(path, *SUFFIXES, inputs=photos)
+    suffix, path = Path(path).suffix.lower(), output_file(path, PICTURE, photos)
     openers: list[Callable[[], Image.Image]] = [partial(open_image, result.query) for result in results]
     if queries is not None:
         openers = [photo.open for photo in as_photos(queries)]
@@ -47,8 +48,10 @@ def save_picture(results: Sequence[Result], path: str | Path, queries: Any = Non
             note = f"{match.similarity:.3f}  {Path(match.path).name}"
             photo = partial(open_image, match.path, match.box)
             _tile(sheet, 3 * _GAP + column * width, top, photo, heading, note)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _SOFTWARE
     with replacing(path) as scratch:
-        sheet.save(scratch, Image.registered_extensions()[path.suffix.lower()], quality=90)
+        sheet.save(scratch, Image.registered_extensions()[suffix], quality=90, exif=exif)
 
 
 def _tile(

@@ -3,17 +3,24 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from PIL.Image import Image
 
+from metriclab.data.decoding import Box, BrokenImage
 from metriclab.data.samples import Samples
 from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.evaluation.blocks import blocks
 from metriclab.serving.entries import Entry
 from metriclab.serving.model import Model, unusable
+
+_Content = tuple[str, Box | None]
+_EDITED = "changed while it was being read"
+_ATTEMPTS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +35,7 @@ class Contents:
 
 def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> Contents:
     """What the index should hold now. A vector is known by its photo's bytes and box, whatever its name."""
-    listed = _survey(samples, old.entries)
-    known = {entry.content: row for row, entry in enumerate(old.entries) if entry.digest}
-    new = {e.content: row for row, e in enumerate(listed) if e.digest and e.content not in known}
-    fresh, broken = model.embed_rows(samples.image, np.array(list(new.values())), skip_broken=True)
-    reasons = {key: broken[row].rpartition(": ")[2] for key, row in new.items() if row in broken}
-    known |= {key: len(old.entries) + place for place, key in enumerate(new) if key not in reasons}
-
+    listed, known, vectors, reasons = _embed_new(model, samples, old)
     held = [(entry, known[entry.content]) for entry in listed if entry.content in known]
     problems = [
         (entry.path, reasons.get(entry.content) or _why_unread(samples.root / entry.path))
@@ -48,14 +49,40 @@ def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> C
     away = [] if prune else _away(samples.root, listed, held, old)
     kept = {entry.path: None for entry, _ in away}
     entries, rows = zip(*held, *away, strict=True)
-    vectors = np.concatenate([old.vectors, fresh])[list(rows)]
     homes = [samples.root / name for name in {entry.path.rpartition("/")[0] for entry in entries}]
     above = {str(folder) for home in homes for folder in (home, *home.parents)}
     mounts = [folder for folder in above if os.path.ismount(folder) or (away and folder in old.mounts)]
     skipped = tuple(f"{path}: {reason}" for path, reason in problems if path not in kept)
-    return Contents(
-        list(entries), vectors, len(new) - len(reasons), skipped, tuple(kept), tuple(sorted(mounts))
-    )
+    embedded = len({row for row in rows if row >= len(old.entries)})
+    return Contents(list(entries), vectors[list(rows)], embedded, skipped, tuple(kept), tuple(sorted(mounts)))
+
+
+def _embed_new(
+    model: Model, samples: Samples, old: Contents
+) -> tuple[list[Entry], dict[_Content, int], np.ndarray, dict[_Content, str]]:
+    """The source's entries, each content's row among the vectors, those, and why other contents have none."""
+
+    def image(row: int) -> Image:
+        """The photo, unless its bytes are no longer those that its vector would be filed under."""
+        entry, file = listed[row], samples.root / listed[row].path
+        stamp, photo = stamp_of(file), samples.image(row)
+        with suppress(OSError):
+            if (stamp == entry.stamp or digest_of(file) == entry.digest) and stamp_of(file) == stamp:
+                return photo
+        raise BrokenImage(f"{file}: {_EDITED}")
+
+    known = {entry.content: row for row, entry in enumerate(old.entries) if entry.digest}
+    listed, vectors = old.entries, old.vectors
+    for _ in range(_ATTEMPTS):
+        listed = _survey(samples, listed)
+        new = {e.content: row for row, e in enumerate(listed) if e.digest and e.content not in known}
+        fresh, broken = model.embed_rows(image, np.array(list(new.values())), skip_broken=True)
+        reasons = {key: broken[row].rpartition(": ")[2] for key, row in new.items() if row in broken}
+        known |= {key: len(vectors) + place for place, key in enumerate(new) if key not in reasons}
+        vectors = np.concatenate([vectors, fresh])
+        if _EDITED not in reasons.values():
+            break
+    return listed, known, vectors, reasons
 
 
 def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:

@@ -11,13 +11,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from metriclab.errors import InputError
+from metriclab.outputs import output_file
 from metriclab.ranges import require_count
 from metriclab.serving.calibration import calibrate
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.entries import Entries, Entry
-from metriclab.serving.index_file import IndexFile, write_index
+from metriclab.serving.index_file import INDEX, IndexFile, write_index
 from metriclab.serving.model import Model
-from metriclab.serving.outputs import output_file
 from metriclab.serving.partition import EXACT_UP_TO, partition
 from metriclab.serving.source import Contents, synchronise
 
@@ -48,12 +48,12 @@ def update_index(
 
     Args:
         images: A folder or CSV of photos, or the model's embeddings of them (`Embeddings`, or their file).
-        rebuild: Start afresh, whatever is at `path`.
+        rebuild: Start afresh, even if the index at `path` is damaged or another model's.
         prune: Drop photos even if they are only out of reach, or are most of the index.
         exact_up_to: A gallery of more photos is searched approximately.
     """
     require_count("exact_up_to", exact_up_to, 0)
-    path = output_file(path, inputs=[] if isinstance(images, Embeddings) else [images])
+    path = output_file(path, INDEX)
     with _sole_writer(path):
         stored = None if rebuild else _open_for(model, path)
         old = Contents([], np.empty((0, model.dim), np.float32))
@@ -85,12 +85,9 @@ def _sole_writer(path: Path) -> Iterator[None]:
 def _open_for(model: Model, path: Path) -> IndexFile | None:
     if not path.exists() or not path.stat().st_size:
         return None
-    try:
-        stored = IndexFile(path)
-        same = stored.model("cpu", 32).fingerprint == model.fingerprint
-    except InputError as error:
-        raise InputError(f"{error} Choose another output, or replace this one with --rebuild.") from None
-    if not same:
+    stored = IndexFile(path)
+    stored.verify()
+    if stored.model("cpu", 32).fingerprint != model.fingerprint:
         raise InputError(
             f"{path} holds vectors from another model, which cannot be compared with this one's. "
             "Choose another output, or embed everything again with --rebuild."

@@ -113,7 +113,8 @@ def test_odd_file_names_need_no_labels_and_stay_on_their_line(call):
 
 def test_export_needs_only_the_index(call):
     onnxruntime = pytest.importorskip("onnxruntime")
-    assert "Wrote shop.onnx" in call("export shop.index -o shop.onnx").out
+    for _ in range(2):  # the second replaces the first
+        assert "Wrote shop.onnx" in call("export shop.index -o shop.onnx").out
     assert onnxruntime.InferenceSession("shop.onnx").get_inputs()[0].shape == ["batch", 3, 32, 32]
 
 
@@ -142,3 +143,44 @@ def test_export_needs_only_the_index(call):
 def test_mistakes_are_explained(call, command, message):
     printed = call(command, code=2)
     assert message in printed.err and not printed.out
+
+
+WRITERS = {
+    "out.npz": "embed run photos/001 -o",
+    "out.index": "index run photos/001 --rebuild -o",
+    "out.png": "search shop.index photos/001 --picture",
+    "out.webp": "search shop.index photos/001 --picture",
+    "photos/001/out.jpg": "search shop.index photos/001 --picture",
+    "classes.csv": "evaluate run/test.npz --per-class",
+    "queries.csv": "evaluate run/test.npz --per-query",
+    "table.csv": "report run -o",
+    "table.md": "report run -o",
+}
+
+
+@pytest.mark.parametrize(("name", "command"), WRITERS.items())
+def test_an_output_replaces_its_own_kind_and_nothing_else(call, name, command):
+    assert call(f"{command} {name}").out == call(f"{command} {name}").out
+    if name.endswith(".npz"):
+        np.savez(name, embeddings=np.eye(2), labels=[0, 1])
+    elif "--picture" in command:
+        Image.new("RGB", (9, 9)).save(name)
+    else:
+        Path(name).write_text('"label","path"\n"a","a.jpg"\n')
+    mine = Path(name).read_bytes()
+    assert f"{name} exists and is not" in call(f"{command} {name}", code=2).err
+    assert Path(name).read_bytes() == mine
+
+
+def test_no_output_takes_a_name_of_a_run(call):
+    Path("link.npz").symlink_to("run/val.npz")
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    for command in [
+        "embed run photos -o link.npz",
+        "embed run photos -o run/gallery.npz",
+        "evaluate run/test.npz --per-class run/model.safetensors",
+        "index run photos --rebuild -o run/model.safetensors",
+        "report run -o run/curves.csv",
+    ]:
+        assert "own files" in call(command, code=2).err
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before

@@ -34,7 +34,7 @@ def test_text(comparison, tmp_path):
         "loss=lmnn                  3  56.00 ± 4.97  31.00 ± 4.97   −1.00 ± 4.97  within noise",
         "untrained                  3  35.00         10.00         −22.00 ± 4.97  worse",
     ]
-    assert lines[-1] == f"Failed: {tmp_path / 'c'} (The loss is NaN)"
+    assert lines[-1] == "Failed: c (The loss is NaN)"
 
 
 def test_text_holds_nothing_that_a_terminal_would_obey(tmp_path):

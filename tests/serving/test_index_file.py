@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from metriclab.errors import InputError
-from metriclab.serving import Index
+from metriclab.serving import Index, update_index
 
 RED = np.full((8, 8, 3), (250, 10, 10), np.uint8)
 
@@ -43,8 +43,8 @@ def altered(first, header=(), **arrays):
 
 
 def test_a_newer_format_is_refused(first):
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
-        Index(altered(first, {"format": 2}))
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
+        Index(altered(first, {"format": 99}))
 
 
 @pytest.mark.parametrize(
@@ -72,3 +72,56 @@ def test_a_cut_file_is_reported(first, length):
     first.write_bytes(first.read_bytes()[:length])
     with pytest.raises(InputError, match="damaged"):
         Index(first)
+
+
+def test_the_first_format_is_updated_without_embedding_again(first, makers, tmp_path):
+    model = Index(first, "cpu").model
+    makers.draw_photo(tmp_path / "photos/new/0.png", 0)
+    assert update_index(model, tmp_path / "photos", first).embedded == 1
+    assert update_index(model, tmp_path / "photos", first).unchanged == 1
+    assert Index(first, "cpu").search(RED)[0].matches[0].label == "new"
+
+
+def spans(path):
+    """Where each array's bytes lie in the file."""
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    del header["__metadata__"]
+    return {name: [start + at for at in each["data_offsets"]] for name, each in header.items()}
+
+
+def zeroed(path, at, count=8):
+    content = bytearray(path.read_bytes())
+    content[at : at + count] = bytes(count)
+    (copy := path.with_name("hurt.index")).write_bytes(content)
+    return copy
+
+
+def test_zeroed_bytes_anywhere_are_refused_by_name(model, photos, tmp_path):
+    update_index(model, photos, path := tmp_path / "shop.index")
+    places = [100, *(max(stop - 8, start) for start, stop in spans(path).values() if stop - start >= 8)]
+    for at in (at for at in places if any(path.read_bytes()[at : at + 8])):
+        with pytest.raises(InputError, match=r"hurt\.index is .*damaged"):
+            Index(zeroed(path, at))
+    assert update_index(model, photos, tmp_path / "hurt.index", rebuild=True).added == 24
+    path.write_bytes(
+        path.read_bytes().replace(b'labels\\": {\\"val\\": [\\"c1', b'labels\\": {\\"val\\": [\\"c2')
+    )
+    with pytest.raises(InputError, match="'header' does not match"):
+        Index(path)
+
+
+def test_a_large_index_is_verified_where_it_is_used(model, tagged, makers, tmp_path, monkeypatch):
+    monkeypatch.setattr("metriclab.serving.index_file._SMALL", 0)
+    vectors, labels = makers.clustered(400, 20, noise=0.1)
+    update_index(model, tagged(vectors, labels), path := tmp_path / "big.index", exact_up_to=0)
+    last = tagged(load_file(path)["vectors"][-2:], ["", ""])
+    for name in ("vectors", "entries.text", "entries.starts", "model.safetensors"):
+        hurt = zeroed(path, spans(path)[name][1] - 8)
+        assert len(Index(hurt)) == 8000
+        for queries in (last, tagged(last.vectors[1:], [""])):
+            with pytest.raises(InputError, match=f"hurt.index is damaged: '{name}'"):
+                Index(hurt, "cpu").search(queries)
+        with pytest.raises(InputError, match="damaged"):
+            update_index(model, last, hurt, prune=True)

@@ -155,8 +155,8 @@ def test_another_model_is_refused(model, photos, path, makers, tmp_path):
 
 def test_a_file_that_is_no_index_is_not_replaced(model, photos, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(InputError, match="--rebuild"):
-        update_index(model, photos, notes)
+    with pytest.raises(InputError, match="is not a metriclab index"):
+        update_index(model, photos, notes, rebuild=True)
     assert notes.read_text() == "mine"
 
 
@@ -213,3 +213,21 @@ def test_a_large_index_keeps_its_cells_through_a_small_update(model, tagged, mak
     index = Index(tmp_path / "index", "cpu")
     np.testing.assert_array_equal(index._cells.centres, centres)
     assert [result.label for result in index.search(tagged(vectors, labels), 1)] == list(labels)
+
+
+def test_a_photo_edited_meanwhile_is_not_filed_under_its_old_bytes(model, makers, tmp_path, monkeypatch):
+    photo = makers.draw_photo(tmp_path / "photos/a/0.png", 1)
+    twin, before = shutil.copy(photo, photo.with_name("1.png")), photo.read_bytes()
+
+    def edit_first(*args, real=model.embed_rows, **options):
+        monkeypatch.undo()
+        makers.draw_photo(photo, 2)
+        return real(*args, **options)
+
+    monkeypatch.setattr(model, "embed_rows", edit_first)
+    for _ in range(2):
+        assert not update_index(model, tmp_path / "photos", tmp_path / "index").skipped
+        for result in Index(tmp_path / "index", "cpu").search([photo, twin]):
+            own = next(match for match in result.matches if match.path == result.query)
+            assert own.similarity == pytest.approx(1, abs=1e-5)
+        photo.write_bytes(before)

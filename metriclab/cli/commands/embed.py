@@ -10,6 +10,7 @@ import argparse
 
 from metriclab.cli.paths import require_images, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing
+from metriclab.outputs import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +28,9 @@ def run(args: argparse.Namespace) -> int:
 
     from metriclab.console import say
     from metriclab.serving import load
-    from metriclab.serving.outputs import output_file
+    from metriclab.serving.embeddings import EMBEDDINGS
 
-    output = output_file(args.output, ".npz", inputs=[args.images])
+    output = output_file(args.output, EMBEDDINGS, [args.images])
     model = load(args.model, args.device, args.precision)
     embeddings = model.embed_collection(args.images, args.skip_broken)
     embeddings.save(output)

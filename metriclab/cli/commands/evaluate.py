@@ -21,12 +21,15 @@ from typing import TYPE_CHECKING, Any
 from metriclab.cli.paths import require_images, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing
 from metriclab.errors import InputError
+from metriclab.outputs import Kind, output_file
 from metriclab.spreadsheets import write_csv
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
 
 _SETTINGS = ("ks", "metric", "extras", "fars", "bootstrap", "route", "seed")
+_PER_CLASS = Kind("a table from --per-class", rb'\A"label","queries","skipped",')
+_PER_QUERY = Kind("a table from --per-query", rb'\A"label","row","relevant",')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,18 +60,22 @@ def run(args: argparse.Namespace) -> int:
     evaluator = Evaluator(
         **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     )
-    _check_outputs([args.per_class, args.per_query], [args.source, args.images, args.gallery])
+    inputs = [args.source, args.images, args.gallery]
+    per_class = args.per_class and output_file(args.per_class, _PER_CLASS, inputs)
+    per_query = args.per_query and output_file(args.per_query, _PER_QUERY, inputs)
+    if per_class and per_class == per_query:
+        raise InputError(f"{args.per_query} is the other output too. Give each its own file.")
     queries, *gallery = _embed(args) if args.images else _read(args)
     data = _arguments(queries, ("embeddings", "labels", "groups"), args.ignore_groups)
     if gallery:
         data |= _arguments(gallery[0], ("gallery", "gallery_labels", "gallery_groups"), args.ignore_groups)
     summary, scores = evaluator.detailed(**data)
 
-    if args.per_class:
-        _write(args.per_class, scores.per_class())
-    if args.per_query:
+    if per_class:
+        _write(per_class, scores.per_class())
+    if per_query:
         records = zip(queries.paths.tolist(), scores.per_query(), strict=True)
-        _write(args.per_query, [record | {"path": path} for path, record in records])
+        _write(per_query, [record | {"path": path} for path, record in records])
     print(json.dumps(summary) if args.json else _table(summary))
     return 0
 
@@ -119,17 +126,8 @@ def _arguments(samples: "Samples", names: tuple[str, ...], ignore_groups: bool) 
     return dict(zip(names, (samples.vectors, samples.labels, groups), strict=True))
 
 
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = {path.expanduser().resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        target = path.expanduser().resolve()
-        if target in taken or target.is_dir():
-            raise InputError(f"{path} is a folder, an input or the other output. Name a new CSV file.")
-        taken.add(target)
-
-
 def _write(path: Path, records: list[dict[str, Any]]) -> None:
-    write_csv(path.expanduser(), list(records[0]), (record.values() for record in records))
+    write_csv(path, list(records[0]), (record.values() for record in records))
 
 
 def _table(summary: dict[str, Any]) -> str:

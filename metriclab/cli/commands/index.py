@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="RUN", help="a finished run's folder, or an index")
     add("images", nargs="?", metavar="IMAGES", help="a folder, a CSV, or what `metriclab embed` wrote")
     add("-o", "--output", metavar="INDEX", help="the index to create, or to bring up to date")
-    add("--rebuild", action="store_true", help="start afresh, whatever is at INDEX")
+    add("--rebuild", action="store_true", help="replace a damaged index, or another model's")
     add("--prune", action="store_true", help="also drop unreachable photos, and allow dropping over half")
     add("--exact-up-to", type=int, metavar="N", help="search more photos approximately (default: 50000)")
     add(

@@ -15,6 +15,7 @@ import argparse
 from pathlib import Path
 
 from metriclab.errors import InputError
+from metriclab.outputs import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
     paths, output = [path.expanduser() for path in args.paths], args.output and args.output.expanduser()
     if output:
-        files.require_known_format(output)
+        output_file(output, files.REPORT)
     comparison = compare(paths)
     one_run = len({path.resolve() for path in paths}) == 1 and RunFolder(paths[0]).started
     if one_run and (not output or output.suffix.lower() in files.PAGES):

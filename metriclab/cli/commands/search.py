@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from metriclab.cli.paths import existing, require_index
 from metriclab.cli.serving import add_hardware_arguments, printable
+from metriclab.outputs import is_same_file, output_file
 
 if TYPE_CHECKING:
     from metriclab.serving import Result
@@ -50,18 +51,20 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.console import say
     from metriclab.serving import Index, picture
     from metriclab.serving.embeddings import is_npz
-    from metriclab.serving.outputs import output_file
     from metriclab.serving.photos import as_photos
 
     if args.picture:
-        output_file(args.picture, *picture.SUFFIXES, inputs=args.photos)
+        output_file(args.picture, picture.PICTURE, args.photos)
     index = Index(args.index, args.device, args.precision)
-    queries = args.photos[0] if len(args.photos) == 1 else args.photos
+    queries, photos = args.photos[0] if len(args.photos) == 1 else args.photos, None
+    if args.picture and not is_npz(queries):
+        # The last search's picture may lie in a folder of queries.
+        given = as_photos(queries, index.model.columns)
+        queries = photos = [photo for photo in given if not is_same_file(photo.name, args.picture)]
     results = index.search(
         queries, args.k, false_match_rate=args.false_match_rate, threshold=args.threshold, exact=args.exact
     )
     if args.picture:
-        photos = None if is_npz(queries) else as_photos(queries, index.model.columns)
         picture.save_picture(results, args.picture, photos)
         if len(results) > picture.MOST_ROWS or len(results[0].matches) > picture.MOST_COLUMNS:
             say(
