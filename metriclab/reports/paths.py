@@ -16,15 +16,16 @@ def is_absolute(value: object) -> bool:
 
 def relative(paths: Iterable[str]) -> dict[str, str]:
     """Each absolute path below the deepest folder that holds them all. A home folder that is left is `~`."""
+    parts = {path: path.replace("\\", "/").split("/") for path in paths}
+    shared = len(os.path.commonprefix([each[:-1] for each in parts.values()]))  # noqa: RUF071 (of lists)
     homes: dict[str, str] = {}
-
-    def tilde(home: re.Match[str]) -> str:
-        return homes.setdefault(home[0], f"~{len(homes) + 1}" if homes else "~")
-
-    pattern = rf"^(?:{_own_home()}|{_USUAL_HOMES})(?=/|$)"
-    parts = {path: re.sub(pattern, tilde, path.replace("\\", "/")).strip("/").split("/") for path in paths}
-    shared = len(os.path.commonprefix([each[:-1] for each in parts.values()]))  # noqa: RUF071 (lists)
-    return {path: "/".join(each[shared:]) for path, each in parts.items()}
+    pattern, names = rf"(?:{_own_home()}|{_USUAL_HOMES})(?=/|$)", {}
+    for path, each in parts.items():
+        kept = each[shared:]
+        if (home := re.match(pattern, "/".join(each))) and (depth := home[0].count("/") + 1) > shared:
+            kept = [homes.setdefault(home[0], f"~{len(homes) + 1}" if homes else "~"), *each[depth:]]
+        names[path] = "/".join(kept)
+    return names
 
 
 def shortened(path: str) -> str:

@@ -146,7 +146,7 @@ class Index:
         if model.network.encoder is None:
             vectors = model.embed(queries)
             return [f"row {row}" for row in range(len(vectors))], vectors
-        photos = as_photos(queries, model.columns)
+        photos = as_photos(queries, model.data_settings)
         return [photo.name for photo in photos], model.embed(photos)
 
     def _neighbours(self, k: int) -> tuple[np.ndarray, np.ndarray]:

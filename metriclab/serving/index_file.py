@@ -13,11 +13,11 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from metriclab.data.readers.images import COLUMN_SETTINGS, Columns
+from metriclab.data.readers.images import Settings, lasting_settings
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
 from metriclab.outputs import Kind
-from metriclab.runs.model import load_model, save_model
+from metriclab.runs.model import lineage_of, load_model, save_model
 from metriclab.serving.calibration import Calibration
 from metriclab.serving.cells import Cells
 from metriclab.serving.checksums import Verifier, checksums_of, unverified
@@ -45,7 +45,7 @@ class _Header:
     recall: float | None
     calibrated_on: str
     held_out_labels: dict[str, list[str]]
-    columns: Columns = field(default_factory=dict)
+    columns: Settings = field(default_factory=dict)  # and all other settings for reading data
 
 
 class IndexFile:
@@ -112,7 +112,6 @@ class IndexFile:
         (rows, dim), starts = self.cells.vectors.shape, self.cells.starts
         if not (
             0 < rows == len(self.entries)
-            and header.columns.keys() <= set(COLUMN_SETTINGS)
             and 0 < header.probes < len(starts)
             and self.cells.centres.shape == (len(starts) - 1, dim)
             and (starts[0], starts[-1]) == (0, rows)
@@ -140,12 +139,13 @@ class IndexFile:
                 self._verifier(name)()
                 content.tofile(Path(folder, name))
             try:
-                network = load_model(Path(folder))
+                network, lineage = load_model(Path(folder)), lineage_of(Path(folder))
             except InputError as error:
                 raise InputError(str(error).replace(folder, str(self.path))) from None
         if network.head.dim != self.cells.vectors.shape[1]:
             raise InputError(f"{self.path} is damaged: its model does not fit its vectors.")
-        return Model(network, self._held_out.get, device, precision, self._header.columns)
+        settings = lasting_settings(self._header.columns)
+        return Model(network, self._held_out.get, device, precision, settings, lambda: lineage)
 
 
 def write_index(
@@ -167,7 +167,7 @@ def write_index(
         cells.recall,
         calibration.source,
         {part: photos.labels.tolist() for part, photos in held_out.items()},
-        model.columns,
+        model.data_settings,
     )
     arrays = {
         "vectors": cells.vectors,
@@ -180,7 +180,7 @@ def write_index(
     }
     # safetensors writes through a private file of its own, which a kill must not leave lying about.
     with replacing(path) as scratch, TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-        save_model(model.network, Path(folder))
+        save_model(model.network, Path(folder), model.lineage())
         arrays |= {name: np.fromfile(Path(folder, name), np.uint8) for name in _MODEL_FILES}
         text, written = json.dumps(asdict(header)), Path(folder, "index")
         covered = arrays | {"header": _as_array(text)}

@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from metriclab.data.readers.images import COLUMN_SETTINGS, Columns
+from metriclab.data.readers.images import lasting_settings
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
 from metriclab.runs.folder import RunFolder
-from metriclab.runs.model import load_model
+from metriclab.runs.model import lineage_of, load_model
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import HeldOut, Model
 
@@ -27,12 +27,9 @@ def load(run: str | Path, device: str = "auto", precision: Precision = 32) -> Mo
     if not path.exists():
         raise InputError(f"There is no run folder at {run}.")
     folder = RunFolder(path)
-    return Model(load_model(path), partial(_held_out, folder), device, precision, _columns(folder))
-
-
-def _columns(folder: RunFolder) -> Columns:
-    data = folder.config().get("data", {}) if folder.configured else {}
-    return {key: data[key] for key in COLUMN_SETTINGS if key in data}
+    network = load_model(path)
+    settings = lasting_settings(folder.config().get("data", {})) if folder.configured else {}
+    return Model(network, partial(_held_out, folder), device, precision, settings, partial(lineage_of, path))
 
 
 def _held_out(folder: RunFolder, part: str) -> HeldOut | None:

@@ -13,8 +13,11 @@ import torch
 from PIL import Image
 
 from metriclab.console import progress_bar
+from metriclab.data.catch_all import set_aside
+from metriclab.data.check import check_samples
+from metriclab.data.copies import content_hashes, merged_groups
 from metriclab.data.decoding import BrokenImage
-from metriclab.data.readers.images import Columns, read_images
+from metriclab.data.readers.images import Settings, read_images
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.transforms import Preprocessing
@@ -24,6 +27,7 @@ from metriclab.models.embedder import Embedder
 from metriclab.models.inputs import Images, Inputs, Vectors, embed
 from metriclab.models.precision import Precision, compute_dtype
 from metriclab.ranges import require_choice
+from metriclab.runs.lineage import Lineage
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.photos import as_photos
 
@@ -47,14 +51,16 @@ class Model:
         held_out: Callable[[str], HeldOut | None] = lambda part: None,
         device: str = "auto",
         precision: Precision = 32,
-        columns: Columns | None = None,
+        data_settings: Settings | None = None,
+        lineage: Callable[[], Lineage] = lambda: Lineage(unseen_only=()),
     ) -> None:
         require_choice("precision", str(precision), _PRECISIONS)
         self.device = _device(device)
         self.dtype = compute_dtype(precision, self.device)
         self.network = network.to(self.device).eval()
         self.held_out = held_out  # of "val" or "test", read only when an index is calibrated
-        self.columns = columns or {}  # of the CSV that it was trained on
+        self.data_settings = dict(data_settings or {})  # how its training data was read
+        self.lineage = lineage  # what it was trained on
 
     def __repr__(self) -> str:
         encoder = self.network.encoder
@@ -87,12 +93,17 @@ class Model:
         """
         if self.network.encoder is None:
             return self._project(images)
-        photos = as_photos(images, self.columns)
+        photos = as_photos(images, self.data_settings)
         return self.embed_rows(lambda row: photos[row].open(), np.arange(len(photos)))[0]
 
     def embed_collection(self, source: str | Path | Samples, skip_broken: bool = False) -> Embeddings:
-        """A folder or CSV of images, or for a head an .npz file of vectors, with labels and full paths."""
+        """Embed a folder or CSV of images, or for a head an .npz file of vectors, or what `read` gave.
+
+        The result has labels and full paths, and groups that keep the copies of a photo from matching.
+        `skip_broken` leaves out images that cannot be decoded.
+        """
         samples = source if isinstance(source, Samples) else self.read(source)
+        file = None if isinstance(source, Samples) else Path(source).expanduser().absolute()
         broken: dict[int, str] = {}
         if samples.vectors is not None:
             vectors, paths = self._project(samples.vectors), samples.paths
@@ -104,21 +115,36 @@ class Model:
             vectors, samples = vectors[rows], samples.take(rows)
             paths = np.array([os.path.join(samples.root, path) for path in samples.paths.tolist()])  # noqa: PTH118
         labels, skipped = samples.labels, tuple(broken.values())
-        return Embeddings(vectors, labels, paths, self.fingerprint, samples.groups, samples.splits, skipped)
+        return Embeddings(
+            vectors, labels, paths, self.fingerprint, _groups(samples), samples.splits, skipped, file
+        )
 
     def embeddings_in(self, npz: str | Path) -> Embeddings:
         """What an .npz file stands for: the embeddings that it holds or, to a head, vectors to embed."""
         return Embeddings.read(npz) if self.network.encoder else self.embed_collection(npz)
 
-    def read(self, source: str | Path) -> Samples:
-        """The table of `source`, if it is of the kind that this model takes."""
-        if self.network.encoder is None:
-            if not is_npz(source):
+    def read(self, source: str | Path | Samples, data: str | None = None, **settings: Any) -> Samples:
+        """The table of `source`, read as the model's training data was.
+
+        Args:
+            source: A folder, a CSV or a benchmark's folder or, for a head, an .npz file.
+            data: The kind of data, such as "cars", if its files do not tell.
+            settings: For its reader, such as `label_depth=1`, in place of the run's.
+        """
+        if not isinstance(source, Samples):
+            if not (is_npz(source) or self.network.encoder):
                 raise self._takes_vectors()
-            return read_vectors(source)
-        if is_npz(source):
-            raise InputError(f"This model takes images, and {source} holds vectors. Give a folder or a CSV.")
-        return read_images(source, self.columns)
+            source = (
+                read_vectors(source)
+                if is_npz(source)
+                else read_images(source, self.data_settings, data, **settings)
+            )
+        if source.vectors is None and not self.network.encoder:
+            raise self._takes_vectors()
+        if source.vectors is not None and self.network.encoder:
+            raise InputError("This model takes images, and that file holds vectors. Give a folder or a CSV.")
+        aside = map(str, self.data_settings.get("set_aside") or ())
+        return set_aside(source, [label for label in aside if label in source.labels])
 
     def embed_rows(
         self, image: Callable[[int], Image.Image], rows: np.ndarray, skip_broken: bool = False
@@ -177,6 +203,24 @@ class Model:
             f"This model was trained with data=vectors, so it takes rows of {self.network.head.width} "
             "numbers (a matrix, or an .npz file), and no images."
         )
+
+
+def _groups(samples: Samples) -> np.ndarray | None:
+    """The groups, with each photo's copies in one. Their names also hold beside another file's groups."""
+    if samples.benchmark:
+        return samples.groups
+    with progress_bar("Finding copies" if len(samples) > 100 else None) as progress:
+        check = check_samples(samples, progress=progress)
+    if (merged := merged_groups(check.samples)) is None or merged is samples.groups:
+        return merged
+    own = np.full(len(samples), "") if samples.groups is None else samples.groups
+    names = {
+        group: f"copies {value:016x}"
+        for group, value in zip(merged, content_hashes(check.samples), strict=True)
+        if group
+    }
+    names |= {group: name for group, name in zip(merged, own, strict=True) if name}
+    return np.array([names.get(group, "") for group in merged])
 
 
 def unusable(heading: str, problems: list[str]) -> InputError:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
 from metriclab.ranges import require_count
@@ -37,7 +38,7 @@ class Changes:
 
 def update_index(
     model: Model,
-    images: str | Path | Embeddings,
+    images: str | Path | Samples | Embeddings,
     path: str | Path,
     *,
     rebuild: bool = False,
@@ -47,7 +48,7 @@ def update_index(
     """Make the index at `path` hold exactly `images`. Whatever happens, it is the old one or the new one.
 
     Args:
-        images: A folder or CSV of photos, or the model's embeddings of them (`Embeddings`, or their file).
+        images: A folder or CSV of photos, what `model.read` gave, or the model's `Embeddings` or their file.
         rebuild: Start afresh, even if the index at `path` is damaged or another model's.
         prune: Drop photos even if they are only out of reach, or are most of the index.
         exact_up_to: A gallery of more photos is searched approximately.
@@ -96,13 +97,14 @@ def _open_for(model: Model, path: Path) -> IndexFile | None:
 
 
 def _contents(
-    model: Model, images: str | Path | Embeddings, old: Contents, prune: bool
+    model: Model, images: str | Path | Samples | Embeddings, old: Contents, prune: bool
 ) -> tuple[Contents, Path | None]:
-    if not isinstance(images, Embeddings):
-        if not is_npz(images):
-            samples = model.read(images)
-            return synchronise(model, samples, old, prune), samples.root
-        images = model.embeddings_in(images)
+    if not isinstance(images, Samples | Embeddings):
+        images = model.embeddings_in(images) if is_npz(images) else model.read(images)
+    if isinstance(images, Samples):
+        if images.vectors is None:
+            return synchronise(model, images, old, prune), images.root
+        images = model.embed_collection(images)
     entries = list(map(Entry, images.paths.tolist(), images.labels.tolist()))
     return Contents(entries, model.require_own(images)), None
 

@@ -188,7 +188,7 @@ def test_refuses_a_bad_cell_by_row_and_column(refusal, rows, tmp_path, column, c
         ("lmnn --target kind --holdout 1", "--holdout"),
         ("lmnn --target kind --seed -1", "--seed"),
         ("lmnn --target kind --apply table.csv", "go together"),
-        ("lmnn --target kind --apply table.csv -o table.csv", "overwrite"),
+        ("lmnn --target kind --apply table.csv -o table.csv", "is an input"),
         ("lmnn --target kind --test other.npz", "both be CSV"),
         ("lmnn --target kind --test absent.csv", "Cannot read absent.csv"),
     ],
@@ -235,3 +235,24 @@ def test_refuses_bad_arrays(refusal, arrays, tmp_path, change, message):
 def test_loads_neither_torch_nor_hydra():
     code = "import sys, metriclab.experiments.fitting.job; print({'torch', 'hydra'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.npz"])
+@pytest.mark.parametrize("method", [["lmnn"], ["adf", *SMALL]])
+def test_the_output_replaces_only_an_earlier_one(table, tmp_path, method, name):
+    output = tmp_path / name
+    words = [
+        "fit",
+        method[0],
+        str(table),
+        *method[1:],
+        "--target",
+        "kind",
+        "--apply",
+        str(table),
+        "-o",
+        str(output),
+    ]
+    assert main(words) == main(words) == 0
+    output.write_text('"predicted kind","checked"\n')
+    assert main(words) == 2 and output.read_text() == '"predicted kind","checked"\n'

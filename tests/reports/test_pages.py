@@ -105,5 +105,5 @@ def test_a_comparison_page(tmp_path):
     page = Page(comparison_page(compare([tmp_path])))
     assert f"loss={MARKUP} 3 57.00 ± 4.97 32.00 ± 4.97" in page.text
     assert "−1.00 ± 4.97 within noise" in page.text
-    assert f"skipped {tmp_path / MARKUP} {MARKUP}" in page.text
+    assert f"skipped {MARKUP} {MARKUP}" in page.text
     assert page.is_inert()

@@ -2,9 +2,9 @@
 
 import pytest
 import yaml
-from tests.reports.made_up import photos, scored_run, whole_run, write_sweep
 
 from metriclab.cli.main import main
+from tests.reports.made_up import photos, scored_run, whole_run, write_sweep
 
 
 def add_settings(folder, **settings):

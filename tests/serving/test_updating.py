@@ -216,7 +216,7 @@ def test_a_large_index_keeps_its_cells_through_a_small_update(model, tagged, mak
 
 
 def test_a_photo_edited_meanwhile_is_not_filed_under_its_old_bytes(model, makers, tmp_path, monkeypatch):
-    photo = makers.draw_photo(tmp_path / "photos/a/0.png", 1)
+    photo = makers.draw_photo(tmp_path / "photos/a/2.png", 1)
     twin, before = shutil.copy(photo, photo.with_name("1.png")), photo.read_bytes()
 
     def edit_first(*args, real=model.embed_rows, **options):

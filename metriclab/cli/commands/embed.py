@@ -1,6 +1,7 @@
 """Embed a folder or CSV of images with a trained model.
 
   metriclab embed runs/shop photos -o photos.npz
+  metriclab embed runs/shop data=cars data.root=cars196 -o cars.npz
 
 Writes `embeddings` (float32, of length 1), `labels` and `paths`, which `metriclab evaluate` and
 `metriclab index` read. The images need no labels.
@@ -8,15 +9,17 @@ Writes `embeddings` (float32, of length 1), `labels` and `paths`, which `metricl
 
 import argparse
 
-from metriclab.cli.paths import require_images, require_model
+from metriclab.cli.paths import require_model
 from metriclab.cli.serving import add_hardware_arguments, listing
+from metriclab.cli.sources import Source, add_source_arguments
+from metriclab.errors import InputError
 from metriclab.outputs import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="RUN", help="a finished run's folder, or an index")
-    add("images", metavar="IMAGES", help="a folder or a CSV")
+    add_source_arguments(parser)
     add("-o", "--output", required=True, metavar="OUT.npz", help="gets embeddings, labels and paths")
     add("--skip-broken", action="store_true", help="leave out images that cannot be read, and name them")
     add_hardware_arguments(parser)
@@ -24,15 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_model(args.model)
-    require_images(args.images)
+    if not (source := Source.of(args)):
+        raise InputError("Name the IMAGES too: metriclab embed RUN IMAGES -o OUT.npz")
 
     from metriclab.console import say
     from metriclab.serving import load
     from metriclab.serving.embeddings import EMBEDDINGS
 
-    output = output_file(args.output, EMBEDDINGS, [args.images])
+    output = output_file(args.output, EMBEDDINGS, [source.root])
     model = load(args.model, args.device, args.precision)
-    embeddings = model.embed_collection(args.images, args.skip_broken)
+    embeddings = model.embed_collection(source.read(model), args.skip_broken or source.skips_broken)
     embeddings.save(output)
     if embeddings.skipped:
         say(listing(f"Skipped {len(embeddings.skipped):,}:", embeddings.skipped))

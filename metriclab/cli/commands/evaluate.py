@@ -3,11 +3,13 @@
 VECTORS is an .npz file with `embeddings` (rows × dimensions) and `labels`. Each row searches all the
 others, or the rows of --gallery. If the file has `groups`, rows of one group never match each other.
 
-Given RUN and IMAGES, it embeds every labelled photo with the run's model and scores them all, whatever
-split they are in. Only then do --skip-broken, --device and --precision apply.
+Given RUN and IMAGES, it reads the photos as the run did, embeds those with a label, and scores them all.
+Of a benchmark, or with data=KIND, it scores the test part if the data has one. Only with a RUN do
+--skip-broken, --device and --precision apply.
 
 examples:
   metriclab evaluate runs/shop new-photos
+  metriclab evaluate runs/shop data=cars data.root=cars196
   metriclab evaluate test.npz --ks 1 10 100 --bootstrap
   metriclab evaluate queries.npz --gallery shop.npz --extras map mrr --per-class classes.csv
 """
@@ -15,11 +17,13 @@ examples:
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from metriclab.cli.paths import require_images, require_model
-from metriclab.cli.serving import add_hardware_arguments, listing
+from metriclab.cli.serving import add_hardware_arguments, listing, printable
+from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
 from metriclab.outputs import Kind, output_file
 from metriclab.spreadsheets import write_csv
@@ -35,7 +39,7 @@ _PER_QUERY = Kind("a table from --per-query", rb'\A"label","row","relevant",')
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="VECTORS|RUN", help="an .npz file, or a finished run's folder")
-    add("images", type=Path, nargs="?", metavar="IMAGES", help="for a RUN: a folder or a CSV")
+    add_source_arguments(parser, "for a RUN: a folder or a CSV")
     add("--gallery", type=Path, metavar="VECTORS|IMAGES", help="what the rows search, in place of each other")
     add("-k", "--ks", nargs="+", type=int, metavar="K", help="for Recall and Precision (default: 1 2 4 8)")
     add("--metric", help="cosine (default) or euclidean")
@@ -60,15 +64,16 @@ def run(args: argparse.Namespace) -> int:
     evaluator = Evaluator(
         **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     )
-    inputs = [args.source, args.images, args.gallery]
+    images = Source.of(args)
+    inputs = [args.source, images.root if images else None, args.gallery]
     per_class = args.per_class and output_file(args.per_class, _PER_CLASS, inputs)
     per_query = args.per_query and output_file(args.per_query, _PER_QUERY, inputs)
     if per_class and per_class == per_query:
         raise InputError(f"{args.per_query} is the other output too. Give each its own file.")
-    queries, *gallery = _embed(args) if args.images else _read(args)
-    data = _arguments(queries, ("embeddings", "labels", "groups"), args.ignore_groups)
+    queries, *gallery = _embed(args, images) if images else _read(args)
+    data = _arguments(queries, ("embeddings", "labels", "groups"))
     if gallery:
-        data |= _arguments(gallery[0], ("gallery", "gallery_labels", "gallery_groups"), args.ignore_groups)
+        data |= _arguments(gallery[0], ("gallery", "gallery_labels", "gallery_groups"))
     summary, scores = evaluator.detailed(**data)
 
     if per_class:
@@ -88,42 +93,54 @@ def _read(args: argparse.Namespace) -> list["Samples"]:
     parts = [read_vectors(path, keep_float64=True) for path in (args.source, args.gallery) if path]
     for note in (note for part in parts for note in part.notes):
         print(note, file=sys.stderr)
-    return parts
+    return [replace(part, groups=None) for part in parts] if args.ignore_groups else parts
 
 
-def _embed(args: argparse.Namespace) -> list["Samples"]:
+def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
     if args.source.suffix.lower() == ".npz":
         raise InputError(
             f"{args.source} is embedded already. To search other vectors, name them with --gallery."
         )
     require_model(args.source)
-    for path in filter(None, (args.images, args.gallery)):
-        require_images(path)
+    if args.gallery:
+        require_images(args.gallery)
 
     from metriclab.console import say
     from metriclab.data.samples import Samples
-    from metriclab.serving import load
+    from metriclab.serving import load, scoring
 
-    model, embedded = load(args.source, args.device, args.precision), []
-    sources = [(path, model.read(path)) for path in (args.images, args.gallery) if path]
-    for path, samples in sources:
-        if (loose := samples.labels == "").all():
-            raise InputError(f"The images in {path} have no labels. Use class folders, or a `label` column.")
-        if loose.any():
-            say(f"Passed over {loose.sum():,} image(s) with no label in {path}.")
-    for _, samples in sources:
-        found = model.embed_collection(samples.take(samples.labels != ""), args.skip_broken)
-        if found.skipped:
-            say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
-        embedded.append(
-            Samples(found.paths, found.labels, Path(), groups=found.groups, vectors=found.vectors)
-        )
-    return embedded
+    model = load(args.source, args.device, args.precision)
+    parts = [_labelled(images.read(model, scored=True), images.root)]
+    if args.gallery:
+        parts.append(_labelled(images.read(model, args.gallery, scored=True), args.gallery))
+    elif images.kind or parts[0].benchmark:
+        parts = scoring.test_parts(parts[0])
+    samples = scoring.joined(parts)
+    if model.data_settings.get("detect_catch_all", True):
+        samples = scoring.without_catch_alls(samples)
+    if args.ignore_groups:
+        samples = replace(samples, groups=None)
+    found = model.embed_collection(samples, args.skip_broken or images.skips_broken)
+    if found.skipped:
+        say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
+    queries = samples.take(samples.splits == "query")
+    scored = f"Scoring {len(queries):,} queries in {scoring.few(queries.labels)}."
+    for note in (*samples.notes, scored, *scoring.seen_note(model.lineage(), samples)):
+        say(printable(note))
+    rows = Samples(found.paths, found.labels, Path(), groups=found.groups, vectors=found.vectors)
+    return [rows.take(found.splits == name) for name in ("query", "gallery")[: len(parts)]]
 
 
-def _arguments(samples: "Samples", names: tuple[str, ...], ignore_groups: bool) -> dict[str, Any]:
-    groups = None if ignore_groups else samples.groups
-    return dict(zip(names, (samples.vectors, samples.labels, groups), strict=True))
+def _labelled(samples: "Samples", path: str | Path | None) -> "Samples":
+    if (loose := samples.labels == "").all():
+        raise InputError(f"The images in {path} have no labels. Use class folders, or a `label` column.")
+    if loose.any():
+        print(f"Passed over {loose.sum():,} image(s) with no label in {path}.", file=sys.stderr)
+    return samples.take(~loose)
+
+
+def _arguments(samples: "Samples", names: tuple[str, ...]) -> dict[str, Any]:
+    return dict(zip(names, (samples.vectors, samples.labels, samples.groups), strict=True))
 
 
 def _write(path: Path, records: list[dict[str, Any]]) -> None:

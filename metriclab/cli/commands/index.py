@@ -12,8 +12,9 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from metriclab.cli.paths import require_images, require_index, require_model
+from metriclab.cli.paths import require_index, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing, printable
+from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="RUN", help="a finished run's folder, or an index")
-    add("images", nargs="?", metavar="IMAGES", help="a folder, a CSV, or what `metriclab embed` wrote")
+    add_source_arguments(parser, "a folder, a CSV, or what `metriclab embed` wrote")
     add("-o", "--output", metavar="INDEX", help="the index to create, or to bring up to date")
     add("--rebuild", action="store_true", help="replace a damaged index, or another model's")
     add("--prune", action="store_true", help="also drop unreachable photos, and allow dropping over half")
@@ -49,12 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    source = Source.of(args)
     updates = args.output or args.rebuild or args.prune or args.exact_up_to is not None
-    if (args.images or updates) and not (args.images and args.output):
+    if (source or updates) and not (source and args.output):
         raise InputError("To make or update an index, give all of: metriclab index RUN IMAGES -o INDEX")
-    if args.images:
+    if source:
         require_model(args.model)
-        require_images(args.images)
     else:
         require_index(args.model)
 
@@ -62,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
     report: dict[str, Any] = {}
     lines = []
-    if args.images:
-        report["changes"] = changes = _update(args)
+    if source:
+        report["changes"] = changes = _update(args, source)
         counts = ", ".join(
             f"{getattr(changes, name):,} {name}" for name in ("added", "changed", "removed", "unchanged")
         )
@@ -92,13 +93,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _update(args: argparse.Namespace) -> "Changes":
+def _update(args: argparse.Namespace, source: Source) -> "Changes":
     from metriclab.console import say
     from metriclab.serving import load, update_index
+    from metriclab.serving.embeddings import is_npz
 
     model = load(args.model, args.device, args.precision)
     limit = {} if args.exact_up_to is None else {"exact_up_to": args.exact_up_to}
-    changes = update_index(model, args.images, args.output, rebuild=args.rebuild, prune=args.prune, **limit)
+    images = (
+        source.root if source.root and is_npz(source.root) and model.network.encoder else source.read(model)
+    )
+    changes = update_index(model, images, args.output, rebuild=args.rebuild, prune=args.prune, **limit)
     if changes.skipped:
         say(listing(f"Skipped {len(changes.skipped):,}:", changes.skipped))
     if changes.unreachable:

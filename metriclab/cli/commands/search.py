@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     queries, photos = args.photos[0] if len(args.photos) == 1 else args.photos, None
     if args.picture and not is_npz(queries):
         # The last search's picture may lie in a folder of queries.
-        given = as_photos(queries, index.model.columns)
+        given = as_photos(queries, index.model.data_settings)
         queries = photos = [photo for photo in given if not is_same_file(photo.name, args.picture)]
     results = index.search(
         queries, args.k, false_match_rate=args.false_match_rate, threshold=args.threshold, exact=args.exact

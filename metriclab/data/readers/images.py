@@ -1,36 +1,117 @@
-"""Images to embed or to index, which need no labels."""
+"""Images for a trained model. They are read as its training data was, but need no labels."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError, validate_call
 
+from metriclab.data.readers import cars, cub, inshop, sop
 from metriclab.data.readers.csv import read_csv
-from metriclab.data.readers.folder import SUFFIXES, scan_folder
+from metriclab.data.readers.folder import SUFFIXES, _recurring_names, read_folder, scan_folder
 from metriclab.data.samples import Samples
 from metriclab.data.tables import names_in
-from metriclab.errors import InputError
+from metriclab.errors import InputError, unknown
 
-COLUMN_SETTINGS = ("path_column", "label_column", "split_column", "group_column", "box_columns")
-Columns = dict[str, str | list[str] | None]  # values for those arguments of `read_csv`
+Columns = Settings = dict[str, Any]  # arguments of the readers, under their names in a config's `data`
+
+READERS: dict[str, Callable[..., Samples]] = {
+    "folder": read_folder,
+    "csv": read_csv,
+    "cub": cub.read_cub,
+    "cars": cars.read_cars,
+    "sop": sop.read_sop,
+    "inshop": inshop.read_inshop,
+}
+_BENCHMARK_FILES = {
+    "cub": (cub.LABELS,),
+    "cars": ("cars_train", "car_ims", "anno_train.csv"),
+    "sop": ("Ebay_train.txt",),
+    "inshop": (inshop.LIST, f"Eval/{inshop.LIST}"),
+}
 
 
-def read_images(path: str | Path, columns: Columns | None = None) -> Samples:
-    """Every image in a folder or a CSV, or a single image. Those without a label have the label "".
+def settings_for(reader: Callable[..., Samples], data: Settings) -> Settings:
+    """Those of the settings in `data` that `reader` takes."""
+    parameters = inspect.signature(reader).parameters
+    return {key: value for key, value in data.items() if key in parameters}
 
-    A CSV is read by `columns` where it has them, and otherwise by the usual names.
+
+def lasting_settings(data: Settings) -> Settings:
+    """Those of a run's `data` settings that also say how to read other images. `_target_` is never one."""
+    names = {name for reader in READERS.values() for name in settings_for(reader, data)}
+    names = (names | {"set_aside", "detect_catch_all"}) - {"root", "download", "require_labels"}
+    return {key: value for key, value in data.items() if key in names}
+
+
+def kind_of(path: Path) -> str:
+    """The one of `READERS` for `path`. A benchmark's folder is known by its own files."""
+    if not path.is_dir():
+        return "csv"
+    found = (kind for kind, names in _BENCHMARK_FILES.items() if any((path / n).exists() for n in names))
+    return next(found, "folder")
+
+
+def read_images(
+    path: str | Path, remembered: Settings | None = None, data: str | None = None, **settings: Any
+) -> Samples:
+    """Every image in a folder, a CSV or a benchmark, or a single image. Those without a label have "".
+
+    Args:
+        remembered: A run's `lasting_settings`, which count where they apply.
+        data: One of `READERS`, if not `kind_of(path)`.
+        settings: For the reader, as in training.
     """
     path = Path(path).expanduser()
-    if not path.exists():
+    if not path.exists() and not settings.get("download"):
         raise InputError(f"There is no folder or CSV at {path}.")
-    if path.is_dir():
-        return scan_folder(path)
-    if path.suffix.lower() in SUFFIXES:
+    if path.suffix.lower() in SUFFIXES and not path.is_dir():
         return Samples(np.array([path.name]), np.array([""]), path.parent.resolve())
-    return read_csv(path, require_labels=False, **_present(columns, path) if columns else {})
+    if (kind := data or kind_of(path)) not in READERS:
+        raise unknown("data", kind, READERS)
+    usual = settings_for(READERS[kind], remembered or {})
+    if kind == "csv":
+        usual = _present(usual, path) | {"require_labels": False}
+    try:
+        samples = call(scan_folder if kind == "folder" else READERS[kind], usual | settings | {"root": path})
+    except InputError as error:
+        if data or kind not in _BENCHMARK_FILES:
+            raise
+        raise InputError(f"{error} If {path} is not data={kind}, add data=folder.") from None
+    if kind == "folder" and (usual | settings).get("label_depth") is None:
+        return _noting_recurring_names(samples)
+    return samples
 
 
-def _present(columns: Columns, path: Path) -> dict[str, Any]:
-    names = {key: [value] if isinstance(value, str) else value or [] for key, value in columns.items()}
-    found = names_in(path, [name for each in names.values() for name in each])
-    return {key: value for key, value in columns.items() if found.issuperset(names[key])}
+def call(reader: Callable[..., Samples], settings: Settings) -> Samples:
+    """What `reader` gives for `settings`, once their names and types are checked."""
+    try:
+        return validate_call(config={"arbitrary_types_allowed": True})(reader)(**settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"data.{first['loc'][0]}={first['input']}: {first['msg']}.") from None
+
+
+def _noting_recurring_names(samples: Samples) -> Samples:
+    """What training refuses is only a note here, since the labels may not be needed."""
+    try:
+        notes = _recurring_names(
+            samples.root, [tuple(name.split("/")) for name in set(samples.labels.tolist())]
+        )
+    except InputError as error:
+        notes = [str(error)]
+    return replace(samples, notes=(*samples.notes, *notes))
+
+
+def _present(settings: Settings, path: Path) -> Settings:
+    """`settings` without the names of columns that this CSV lacks, for which the usual names then serve."""
+    names = {
+        key: [value] if isinstance(value, str) else value or []
+        for key, value in settings.items()
+        if key.endswith(("_column", "_columns"))
+    }
+    found = names_in(path, [name for each in names.values() for name in each]) if names else set()
+    return {key: value for key, value in settings.items() if found.issuperset(names.get(key, ()))}

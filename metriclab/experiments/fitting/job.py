@@ -18,12 +18,17 @@ from metriclab.experiments.fitting.cells import some, spelled_as
 from metriclab.experiments.fitting.csv_reader import CsvReader
 from metriclab.experiments.fitting.inputs import Columns, Rows, is_npz
 from metriclab.experiments.fitting.npz_reader import NpzReader
+from metriclab.outputs import Kind, output_file
 from metriclab.ranges import require_choice, require_count
 from metriclab.spreadsheets import write_csv
 from metriclab.storage import replacing
 
 ESTIMATORS = {"lmnn": LMNN, "adf": AlternatingDecisionForest, "arf": AlternatingRegressionForest}
 LEAST_ROWS = 8
+_PREDICTIONS = Kind(
+    "a file from `metriclab fit`",
+    rb'\A(predictions( embeddings)?\Z|"lmnn0","(lmnn1"|predicted )|("predicted ([^"]|"")*",?)+\r\n)',
+)
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,8 @@ class FitJob:
         for path in others:
             if is_npz(path) != is_npz(self.table):
                 raise InputError(f"{path} and {self.table} must both be CSV or both be .npz. Convert one.")
-        if self.output and self.output.is_dir():
-            raise InputError(f"{self.output} is a folder. Give -o a file name.")
-        if self.output and self.output.resolve() in {path.resolve() for path in (self.table, *others)}:
-            raise InputError(f"Writing {self.output} would overwrite an input. Give -o another name.")
+        if self.output:
+            output_file(self.output, _PREDICTIONS, (self.table, *others))
 
     @property
     def regression(self) -> bool:
@@ -98,7 +101,9 @@ def fit_table(job: FitJob) -> FitResult:
     if job.method == "lmnn" and len(far := train.places[model["lmnn"].outliers_].tolist()):
         reader.notes.append(f"The metric is learned without the outliers at {_places(job.table, far)}.")
     if job.output and fresh is not None:
-        _write(job, job.output, model if job.test else _fit(model, reader.rows), fresh)
+        _write(
+            job, output_file(job.output, _PREDICTIONS), model if job.test else _fit(model, reader.rows), fresh
+        )
     return FitResult(
         metric="rmse" if job.regression else "error_rate",
         error=error,
@@ -215,7 +220,6 @@ def _write(job: FitJob, path: Path, model: Pipeline, features: np.ndarray) -> No
         arrays: dict[str, Any] = {"predictions": predictions}
         if embeddings.size:
             arrays["embeddings"] = embeddings
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez(file, **arrays)
         return
