@@ -105,6 +105,8 @@ def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
     if args.gallery:
         require_images(args.gallery)
 
+    import numpy as np
+
     from metriclab.console import say
     from metriclab.data.samples import Samples
     from metriclab.serving import load, scoring
@@ -123,12 +125,12 @@ def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
     found = model.embed_collection(samples, args.skip_broken or images.skips_broken)
     if found.skipped:
         say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
-    queries = samples.take(samples.splits == "query")
+    queries = samples.take(np.asarray(samples.splits) == "query")
     scored = f"Scoring {len(queries):,} queries in {scoring.few(queries.labels)}."
     for note in (*samples.notes, scored, *scoring.seen_note(model.lineage(), samples)):
         say(printable(note))
     rows = Samples(found.paths, found.labels, Path(), groups=found.groups, vectors=found.vectors)
-    return [rows.take(found.splits == name) for name in ("query", "gallery")[: len(parts)]]
+    return [rows.take(np.asarray(found.splits) == name) for name in ("query", "gallery")[: len(parts)]]
 
 
 def _labelled(samples: "Samples", path: str | Path | None) -> "Samples":

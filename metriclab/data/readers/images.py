@@ -16,7 +16,8 @@ from metriclab.data.samples import Samples
 from metriclab.data.tables import names_in
 from metriclab.errors import InputError, unknown
 
-Columns = Settings = dict[str, Any]  # arguments of the readers, under their names in a config's `data`
+Settings = dict[str, Any]  # arguments of the readers, under their names in a config's `data`
+Columns = Settings
 
 READERS: dict[str, Callable[..., Samples]] = {
     "folder": read_folder,
