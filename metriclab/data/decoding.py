@@ -1,14 +1,17 @@
 """The one decoder, for training and search alike: any photo in, upright RGB out."""
 
+import io
 import math
 import struct
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
 from metriclab.data.depth import keeping_contrast, scaled
 from metriclab.errors import InputError
@@ -16,8 +19,13 @@ from metriclab.errors import InputError
 # Raise it with any change to the pixels that a file gives, and keep the old ones for stored models.
 REVISION = 2
 MAX_PIXELS = 80_000_000
+LARGE_PIXELS = 1_000_000
 # Pillow knows many more, some of which hand the file to another program.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "HEIF")
+
+register_heif_opener()
+# Printers' colour profiles and editors' histories outgrow Pillow's 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,6 +38,7 @@ _TURNS = {
 }
 
 Box = tuple[float, float, float, float]
+Render = Callable[[int, int], tuple[Image.Image, int]]
 
 
 class BrokenImage(InputError):
@@ -41,65 +50,103 @@ class BrokenImage(InputError):
 
 
 class Picture(Image.Image):
-    """An RGB image whose pixels depend on the revision of the decoder, so it waits to be asked for them.
+    """An RGB image whose pixels depend on who asks, so it waits to be asked.
 
-    A model's preprocessing calls `decode` with its own revision. Anything else sees the latest.
+    A model's preprocessing calls `decode` with its own revision. Anything else sees the latest, in full.
+    `render(revision, factor)` gives the whole of it, and how much of that factor it is already smaller by.
     """
 
-    def __init__(self, size: tuple[int, int], decode: Callable[[int], Image.Image]) -> None:
+    _waits = False  # a pickled one has its pixels and nothing more
+
+    def __init__(self, size: tuple[int, int], render: Render, corner: tuple[int, int] = (0, 0)) -> None:
         super().__init__()
         self._mode, self._size = "RGB", size  # as Pillow asks of its plugins
-        self.decode, self._waits = decode, True
+        self._render, self._corner, self._waits = render, corner, True
+        self.readonly = 1  # until something draws on it; from then on it is an ordinary image
+
+    def decode(self, revision: int = REVISION, factor: int = 1) -> Image.Image:
+        """The pixels by `revision`, reduced by up to `factor`."""
+        if not self.readonly:
+            return self.reduce(factor)
+        image, scale = self._render(revision, factor)
+        x, y = self._corner
+        box = (x // scale, y // scale, -(-(x + self.width) // scale), -(-(y + self.height) // scale))
+        image = image if box == (0, 0, *image.size) else image.crop(box)
+        if factor < 1.25 * scale:  # too little is left to repay another pass
+            return image
+        size = (-(-self.width // factor), -(-self.height // factor))
+        return image.reduce(factor) if scale == 1 else image.resize(size, Image.Resampling.HAMMING)
+
+    def crop(self, box: Box | None = None) -> Image.Image:
+        if not self.readonly or box is None or (pixels := pixel_box(box, *self.size)) != tuple(box):
+            return super().crop(box)
+        (x0, y0, x1, y1), (x, y) = pixels, self._corner
+        return Picture((x1 - x0, y1 - y0), self._render, (x + x0, y + y0))
 
     def load(self) -> Any:
-        if getattr(self, "_waits", False):  # a pickled one has its pixels and nothing more
-            self.im, self._waits = self.decode(REVISION).im, False
+        if self._waits:
+            self.im, self._waits = self.decode().im, False
         return super().load()
 
 
 def open_image(path: str | Path, box: Box | None = None) -> Image.Image:
     """Decode a file to upright RGB, cropped to `box`. One of over `MAX_PIXELS` is refused from its header."""
-    image = _decode(path)
+    with _blaming(path), Path(path).open("rb") as file:
+        image = _decode(file)
     if box is None:
         return image
     if (pixels := pixel_box(box, *image.size)) is None:
         raise BrokenImage(f"{path}: its box lies outside its {image.width}×{image.height} pixels")
-    if isinstance(image, Picture):
-        x0, y0, x1, y1 = pixels
-        return Picture((x1 - x0, y1 - y0), lambda revision: image.decode(revision).crop(pixels))
     return image.crop(pixels)
 
 
-def _decode(path: str | Path) -> Image.Image:
+def decode_bytes(content: bytes, name: str | Path) -> Image.Image:
+    """What `open_image` gives for a file with this content. Errors call it `name`."""
+    with _blaming(name):
+        return _decode(io.BytesIO(content))
+
+
+def _decode(file: io.BufferedIOBase) -> Image.Image:
+    image = Image.open(file, formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return to_rgb(image)
+
+
+@contextmanager
+def _blaming(name: str | Path) -> Iterator[None]:
     try:
-        with Path(path).open("rb") as file:
-            image = Image.open(file, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            return to_rgb(image)
+        yield
+        return
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         reason = f"over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
     except FileNotFoundError:
         reason = "missing"
     except UnidentifiedImageError:
-        reason = "not a JPEG, PNG, WebP, AVIF, TIFF, GIF, BMP or PPM image; convert it to one"
+        reason = "not a JPEG, PNG, HEIC, WebP, AVIF, TIFF, GIF, BMP or PPM image; convert it to one"
     except Exception as error:  # on damaged files, Pillow's plugins raise errors of many types
-        reason = getattr(error, "strerror", None) or f"damaged ({str(error).replace(': ', ', ')})"
-    raise BrokenImage(f"{path}: {reason}")
+        reason = getattr(error, "strerror", None) or f"damaged ({str(error).strip().replace(': ', ', ')})"
+    raise BrokenImage(f"{name}: {reason}")
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB, with transparency on white. `image` is left as it was, and may be returned."""
     if isinstance(image, Picture):
         return image
+    if isinstance(image, JpegImagePlugin.JpegImageFile) and image.width * image.height > LARGE_PIXELS:
+        untouched = image.tile and not image.decoderconfig and not image.tell()
+        if untouched and image.fp:
+            length = image.fp.seek(0, io.SEEK_END)
+            image.fp.seek(0)
+            size = image.size[::-1] if _orientation(image) > 4 else image.size
+            return Picture(size, _Jpeg(image.fp.read(length)))
     image.load()
     if image.mode.startswith(("I", "F")):
         # Pillow holds a TIFF's unsigned 32 bits as signed ones.
         unsigned = image.format == "TIFF" and image.getexif().get(ExifTags.Base.SampleFormat, 1) == 1
         image = _upright(image)
-        return Picture(
-            image.size, partial(_from_deep, np.asarray(image), unsigned, image.info.get("transparency"))
-        )
+        values, clear = np.asarray(image), image.info.get("transparency")
+        return Picture(image.size, lambda revision, _: (_from_deep(values, unsigned, clear, revision), 1))
     image = _upright(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -107,13 +154,42 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+class _Jpeg:
+    """Renders a large JPEG, whose decoder can skip the detail that a reduction by 2, 4 or 8 would drop."""
+
+    last_scale = 8  # only a guess at what the next picture will be asked for: no pixel depends on it
+
+    def __init__(self, content: bytes) -> None:
+        self.at = cache(partial(self._decode, content))
+        self.at(self.last_scale)  # damage must show when a file is opened
+
+    def __call__(self, revision: int, factor: int) -> tuple[Image.Image, int]:
+        _Jpeg.last_scale = scale = 1 if revision == 1 else min(2 ** (factor.bit_length() - 1), 8)
+        return self.at(scale)
+
+    @staticmethod
+    def _decode(content: bytes, scale: int) -> tuple[Image.Image, int]:
+        # Given a bare BytesIO, Pillow copies it to learn its length.
+        image = Image.open(io.BufferedReader(io.BytesIO(content)), formats=["JPEG"])
+        width = image.width
+        image.draft(None, (max(width // scale, 1), max(image.height // scale, 1)))
+        image.load()
+        return to_rgb(image), round(width / image.width)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        tag = image.getexif()[ExifTags.Base.Orientation]
+    except (KeyError, SyntaxError, ValueError, struct.error):
+        return 1
+    return tag if tag in _TURNS else 1
+
+
 def _upright(image: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also rewrites the EXIF block, and fails on some cameras' flawed ones."""
-    try:
-        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
-    except (KeyError, SyntaxError, ValueError, struct.error):
+    if (orientation := _orientation(image)) == 1:
         return image
-    turned = image.transpose(turn)
+    turned = image.transpose(_TURNS[orientation])
     turned.info = {key: value for key, value in image.info.items() if key == "transparency"}
     return turned
 

@@ -8,11 +8,10 @@ import numpy as np
 from PIL import Image
 from pydantic import model_validator
 
-from metriclab.data.decoding import REVISION, Box, Picture, to_rgb
+from metriclab.data.decoding import LARGE_PIXELS, REVISION, Box, Picture, to_rgb
 from metriclab.errors import InputError, unknown
 
 MAX_SIZE = 4096
-LARGE_PIXELS = 1_000_000
 INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
 
 
@@ -24,8 +23,11 @@ def reduction(width: int, height: int, size: int) -> int:
     return max(1, 2 * min(width, height) // (3 * size)) if width * height > LARGE_PIXELS else 1
 
 
-def reduce_large(image: Image.Image, size: int) -> Image.Image:
-    """Doing it again changes nothing, so the check can cache it."""
+def reduce_large(image: Image.Image, size: int, revision: int = REVISION) -> Image.Image:
+    """The first step of every transform. Doing it again changes nothing, so the check can cache it."""
+    image = to_rgb(image)
+    if isinstance(image, Picture):
+        image = image.decode(revision, reduction(*image.size, size))
     factor = reduction(*image.size, size)
     return image.reduce(factor) if factor > 1 else image
 
@@ -74,18 +76,13 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """RGB picture → uint8, size × size × 3."""
-        image = self.reduced(image)
+        image = reduce_large(image, self.size, self.revision)
         width, height = image.size
         if self.resize == "squash":
             return self.resample(image, (0, 0, width, height))
         side = self.crop_fraction * min(width, height)
         x, y = (width - side) / 2, (height - side) / 2
         return self.resample(image, (x, y, width - x, height - y))
-
-    def reduced(self, image: Image.Image) -> Image.Image:
-        """The first step of every transform: RGB pixels by this revision, reduced if there are many."""
-        image = image if image.mode == "RGB" else to_rgb(image)
-        return reduce_large(image.decode(self.revision) if isinstance(image, Picture) else image, self.size)
 
     def resample(self, image: Image.Image, box: Box, flip: bool = False) -> np.ndarray:
         square = image.resize((self.size, self.size), INTERPOLATIONS[self.interpolation], box=box)
@@ -114,7 +111,7 @@ class Augmentation:
         self, image: Image.Image, preprocessing: Preprocessing, rng: np.random.Generator
     ) -> np.ndarray:
         """RGB picture → uint8, size × size × 3."""
-        image = preprocessing.reduced(image)
+        image = reduce_large(image, preprocessing.size, preprocessing.revision)
         width, height = image.size
         view = image.size if preprocessing.resize == "squash" else (min(image.size),) * 2
         area, aspect, across, down, mirror = rng.random(5).tolist()

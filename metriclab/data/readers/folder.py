@@ -12,10 +12,9 @@ from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.data.samples import Samples, split_name
 from metriclab.errors import InputError, listed
 
-# HEIC cannot be decoded. It is listed so that the check names those photos, and none goes missing in silence.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
-    *(".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".heic", ".heif"),
+    *(".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".heic", ".heif", ".hif"),
 )
 OTHER_PICTURES = (
     *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".iiq", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw"),
