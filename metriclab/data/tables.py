@@ -1,27 +1,24 @@
-"""The one reader of CSV files, as people and spreadsheets save them."""
+"""Tables of text and numbers, as people and spreadsheets save them."""
 
-import csv
-import io
 import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
-from operator import itemgetter
+from functools import cached_property, reduce
 from pathlib import Path
-from statistics import median_high
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from metriclab.data.table_files import PARQUET, joined, keyword, names_in, number, read_sheet, read_text
 from metriclab.errors import InputError, unknown
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 50  # lines
+__all__ = ["Table", "UnknownColumn", "keyword", "names_in", "open_table", "read_table", "read_text"]
+
 MAX_CELL = 1000  # characters; NumPy pads every cell of a column to the longest
 
-_POINT_DECIMAL = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -29,18 +26,31 @@ class UnknownColumn(InputError):
     """A table has no column of the name asked for."""
 
 
+@dataclass
+class Cells:
+    """A grid of text, held column by column. `cells[:, position] = texts` replaces a column."""
+
+    columns: list[pa.ChunkedArray]
+
+    def copy(self) -> "Cells":
+        return Cells(list(self.columns))
+
+    def __setitem__(self, where: tuple[slice, int], texts: Sequence[str]) -> None:
+        self.columns[where[1]] = pa.chunked_array([texts], pa.string())
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A CSV's cells as typed, less surrounding spaces. Column names match whatever their case."""
+    """A file's cells as typed, less surrounding spaces. Column names match whatever their case."""
 
     path: Path
     header: tuple[str, ...]
-    cells: np.ndarray  # rows × columns, str objects
+    cells: Cells
     lines: np.ndarray  # the line of the file on which each row starts, from 1
     separator: str
 
     def __len__(self) -> int:
-        return len(self.cells)
+        return len(self.lines)
 
     def __contains__(self, name: str) -> bool:
         return keyword(name) in map(keyword, self.header)
@@ -56,24 +66,46 @@ class Table:
             raise InputError(f"{self.path} has {len(found)} columns named '{column}'. Rename all but one.")
         return found[0]
 
-    def text(self, column: str | int, allow_blank: bool = True) -> np.ndarray:
-        """A column as a Unicode array."""
-        cells = self.cells[:, self.index(column)]
-        lengths = np.fromiter(map(len, cells), int, len(cells))
-        if lengths.max() > MAX_CELL:
+    def text(self, column: str | int, allow_blank: bool = True, last: bool = False) -> np.ndarray:
+        """A column as a Unicode array. For the `last` one needed, the table gives up its memory."""
+        cells = self.cells.columns[self.index(column)]
+        lengths = pc.utf8_length(cells)
+        shortest, width = pc.min(lengths).as_py(), max(pc.max(lengths).as_py(), 1)
+        del lengths
+        if width > MAX_CELL:
+            wrong = pc.utf8_length(cells).to_numpy() > MAX_CELL
+            raise self.error(wrong, column, f"is over {MAX_CELL} characters. Is a quote unclosed?")
+        if not allow_blank and not shortest:
             raise self.error(
-                lengths > MAX_CELL, column, f"is over {MAX_CELL} characters. Is a quote unclosed?"
+                pc.equal(cells, "").to_numpy(), column, "is blank. Fill it in, or delete the row."
             )
-        if not allow_blank and not lengths.all():
-            raise self.error(lengths == 0, column, "is blank. Fill it in, or delete the row.")
-        return cells.astype(f"U{max(lengths.max(), 1)}")
+        text, done, parts = np.empty(len(cells), f"<U{width}"), 0, cells.chunks
+        del cells
+        if last:
+            self.cells.columns.clear()
+        while parts:
+            # Padded and encoded so, text is laid out as NumPy holds it, and no cell becomes an object.
+            padded = joined(pc.utf8_rpad(parts.pop(0), width, "\0")).encode("utf-32-le")
+            text[done : (done := done + len(padded) // text.itemsize)] = np.frombuffer(padded, text.dtype)
+            if last and len(parts) % 8 == 7:
+                pa.default_memory_pool().release_unused()
+        return text
+
+    def first(self, column: str | int) -> str:
+        """The first cell that is not blank, or "" if all are."""
+        return next((text for cell in self.cells.columns[self.index(column)] if (text := cell.as_py())), "")
+
+    def codes(self, column: str | int) -> np.ndarray:
+        """A number for each row, shared by the rows with the same text, or -1 for a blank."""
+        cells = self.cells.columns[self.index(column)]
+        return pc.index_in(cells, cells.filter(pc.not_equal(cells, "")).unique()).fill_null(-1).to_numpy()
 
     def numbers(self, column: str | int) -> np.ndarray:
         """A column as float64, with NaN for blanks. It may use decimal commas and thousands marks.
 
         Where that leaves two readings, as for 1,234, the table's other numbers decide, or it is an error.
         """
-        cells = self.cells[:, self.index(column)]
+        cells = self.cells.columns[self.index(column)].to_numpy()
         with suppress(ValueError):
             values = np.where(cells == "", "nan", cells).astype(float)
             # Between semicolons or tabs, as spreadsheets with decimal commas save them, 1.200 may be 1200.
@@ -99,7 +131,7 @@ class Table:
     @cached_property
     def _decimal_marks(self) -> str:
         """The marks that are a decimal mark, beyond doubt, in some cell."""
-        text = "\n".join(self.cells.flat)
+        text = "\n".join(cell for column in self.cells.columns for cell in column.unique().to_pylist())
         pattern = r"^[+-]?(0{0}\d+|\d[\d{1} ]*{0}(\d\d?|\d{{4,}}))$"
         marks = ((".", ","), (",", "."))
         return "".join(
@@ -110,119 +142,45 @@ class Table:
         """The error for the rows marked in the mask `wrong`, which names the first one's line and value."""
         first, *others = np.flatnonzero(wrong)
         position = self.index(column)
-        cell = self.cells[first, position]
+        cell = self.cells.columns[position][first].as_py()
         what = f"{self.header[position]} {cell[:60]!r}" if cell else self.header[position]
         shown = ", ".join(str(self.lines[row]) for row in others[:5])
         more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
-        also = f" The same on line {shown}{more}." if others else ""
-        return InputError(f"{self.path}, line {self.lines[first]}: {what} {problem}{also}")
-
-
-def keyword(text: str) -> str:
-    """A column name or keyword, without the differences that typing makes: case, width and spacing."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" .")
-
-
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, with any kind of line ending as a newline."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f'{path} is not UTF-8 text. In Excel, save it as "CSV UTF-8".') from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        unit = "row" if self.path.suffix.lower() in PARQUET else "line"
+        also = f" The same on {unit} {shown}{more}." if others else ""
+        return InputError(f"{self.path}, {unit} {self.lines[first]}: {what} {problem}{also}")
 
 
 def read_table(path: str | Path, columns: Sequence[str] = ()) -> Table:
-    """Read a CSV that must have `columns`. All of its columns are returned.
+    """Read a CSV, JSON Lines or Parquet file that must have `columns`. All of its columns are returned.
 
-    The header is the row that names `columns`, which also settles the separator. Titles above it and
+    A CSV's header is the row that names `columns`, which also settles the separator. Titles above it and
     blank rows are passed over, and short rows are filled with blanks.
     """
-    path = Path(path).expanduser()
-    stream = io.StringIO(read_text(path))
-    start, separator, header = _find_header(list(islice(stream, HEADER_WITHIN)), columns)
-    if not header:
-        raise InputError(f"{path} is empty. It needs a header and at least one row.")
-    stream.seek(0)
-    reader = csv.reader(islice(stream, start, None), delimiter=separator, skipinitialspace=True, strict=True)
-    width = len(header)
-    cells: list[str] = []
-    lines = []
-    line = start + 1
-    try:
-        for row in reader:
-            if "".join(row).strip():
-                if len(row) != width:
-                    if "".join(row[width:]).strip():
-                        raise InputError(
-                            f"{path}, line {line}: {len(row)} cells under a header of {width}. "
-                            f"Put quotes around any value that holds {separator!r}."
-                        )
-                    row = (row + [""] * width)[:width]
-                cells += row
-                lines.append(line)
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Check the quotes on that line.") from None
-    grid = np.fromiter(map(str.strip, cells), object, len(cells)).reshape(-1, width)
-    grid = grid[:, [i for i in range(width) if any(grid[:, i])]]
-    table = Table(path, tuple(grid[0]), grid[1:], np.array(lines[1:]), separator)
+    table = open_table(path, columns)
     for name in columns:
         table.index(name)
-    if not len(table):
-        raise InputError(f"{path} has a header and no rows.")
     return table
 
 
-def names_in(path: Path, hoped_for: Sequence[str]) -> set[str]:
-    """Those of the columns `hoped_for` that a CSV has."""
-    header = _find_header(list(islice(io.StringIO(read_text(path)), HEADER_WITHIN)), hoped_for)[2]
-    return {name for name in hoped_for if keyword(name) in map(keyword, header)}
-
-
-def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line (from 0), its separator and its cells."""
-    wanted = set(map(keyword, columns))
-    candidates = []
-    for separator in SEPARATORS:
-        rows = _first_rows(lines, separator)
-        # A blank first name counts as filled, since pandas writes its index so.
-        filled = {start: 1 + sum(map(bool, map(str.strip, row[1:]))) for start, row in rows.items()}
-        usual = median_high(filled.values()) if rows else 0
-        in_data = False
-        for start, row in rows.items():
-            # Below a full row, a row of numbers is data, even if one of its cells has a wanted name.
-            if not (in_data and any(np.isfinite(_number(cell.strip())) for cell in row)):
-                full = filled[start] >= usual
-                named = len(wanted.intersection(map(keyword, row)))
-                rank = named, full and usual > 1, full, -start, len(row)
-                candidates.append((rank, (start, separator, row)))
-                in_data |= full
-    return max(candidates, key=itemgetter(0))[1] if candidates else (0, ",", [])
-
-
-def _first_rows(lines: list[str], separator: str) -> dict[int, list[str]]:
-    """The rows that are not blank, by the line on which they start."""
-    reader = csv.reader((line[:100_000] for line in lines), delimiter=separator, skipinitialspace=True)
-    rows, start = {}, 0
-    with suppress(csv.Error):  # an unclosed quote, which is reported with its line when the rows are read
-        for row in reader:
-            if "".join(row).strip():
-                rows[start] = row
-            start = reader.line_num
-    return rows
+def open_table(path: str | Path, hoped_for: Sequence[str]) -> Table:
+    """As `read_table`, but the columns need not be there."""
+    path = Path(path).expanduser()
+    header, cells, lines, separator = read_sheet(path, hoped_for)
+    if not header:
+        raise InputError(f"{path} is empty. It needs a header and at least one row.")
+    filled = [pc.not_equal(column, "") for column in cells]
+    if not pc.any(rows := reduce(pc.or_, filled)).as_py():
+        raise InputError(f"{path} has a header and no rows.")
+    if not pc.all(rows).as_py():
+        cells, lines = [column.filter(rows) for column in cells], lines[rows.to_numpy()]
+    kept = [i for i, name in enumerate(header) if name.strip() or pc.any(filled[i]).as_py()]
+    return Table(
+        path, tuple(header[i].strip() for i in kept), Cells([cells[i] for i in kept]), lines, separator
+    )
 
 
 def _readings(cell: str) -> tuple[float, float]:
     """A cell's value if the decimal mark is a point, and if it is a comma."""
     bare = re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", cell)).replace("−", "-")
-    return _number(bare), _number(bare.translate(_SWAP_MARKS))
-
-
-def _number(cell: str) -> float:
-    """The value of a number with a decimal point and perhaps thousands commas, or NaN."""
-    try:
-        return float(cell.replace(",", "")) if _POINT_DECIMAL.fullmatch(cell) else np.nan
-    except ValueError:
-        return np.nan
+    return number(bare), number(bare.translate(_SWAP_MARKS))

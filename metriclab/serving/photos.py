@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from metriclab.data.decoding import Picture, open_image, to_rgb
+from metriclab.data.decoding import Picture, decode_bytes, open_image, to_rgb
 from metriclab.data.depth import keeping_contrast, scaled
 from metriclab.data.readers.images import Columns, read_images
+from metriclab.data.table_files import TABLE_SUFFIXES
 from metriclab.errors import InputError
 
 _CHANNELS = (1, 3, 4)
@@ -23,7 +24,7 @@ class Photo(NamedTuple):
 
 
 def as_photos(given: Any, columns: Columns | None = None) -> list[Photo]:
-    """One path, PIL image, array or tensor, or any number of them. A folder or CSV stands for its images."""
+    """One or many paths, bytes, PIL images, arrays or tensors. A folder or CSV stands for its images."""
     items = [given] if _is_one(given) else given
     return [photo for place, item in enumerate(items) for photo in _photos(item, f"image {place}", columns)]
 
@@ -43,12 +44,14 @@ def _photos(item: Any, name: str, columns: Columns | None) -> Iterator[Photo]:
         if not os.fspath(item):
             raise InputError(f"The path of {name} is empty.")
         path = Path(item).expanduser()
-        if path.is_dir() or path.suffix.lower() in (".csv", ".tsv"):
+        if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES:
             samples = read_images(path, columns)
             for row, file in enumerate(samples.paths.tolist()):
                 yield Photo(str(samples.root / file), partial(samples.image, row))
         else:
             yield Photo(str(item), partial(open_image, path))
+    elif isinstance(item, bytes):
+        yield Photo(name, partial(decode_bytes, item, name))
     elif isinstance(item, Image.Image):
         if not item.width * item.height:
             raise InputError(f"There are no pixels in {name}.")
@@ -60,7 +63,7 @@ def _photos(item: Any, name: str, columns: Columns | None) -> Iterator[Photo]:
     elif hasattr(item, "shape"):
         yield Photo(name, partial(_from_array, item, name))
     else:
-        raise InputError(f"Give paths, PIL images or arrays; {name} is of type {type(item).__name__}.")
+        raise InputError(f"Give paths, bytes, PIL images or arrays; {name} is of type {type(item).__name__}.")
 
 
 def _from_array(values: Any, name: str) -> Image.Image:
@@ -74,7 +77,9 @@ def _from_array(values: Any, name: str) -> Image.Image:
             f"The shape of {name} is {tuple(values.shape)}. Give H×W, H×W×C or C×H×W, where C is 1, 3 or 4."
         )
     pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-    return Picture((pixels.shape[1], pixels.shape[0]), partial(_to_8_bits, pixels, name))
+    return Picture(
+        (pixels.shape[1], pixels.shape[0]), lambda revision, _: (_to_8_bits(pixels, name, revision), 1)
+    )
 
 
 def _to_8_bits(pixels: np.ndarray, name: str, revision: int) -> Image.Image:

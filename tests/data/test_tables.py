@@ -13,6 +13,7 @@ AS_SAVED = {
     "blank rows": "\n\npath,label\n\na.jpg,Vögel\n  \n,\nb.jpg,007\n\n",
     "title": "Photos, spring, final, v2\n\npath;label\na.jpg;Vögel\nb.jpg;007\n",
     "title that is a column's name": "Label,\npath,label\na.jpg,Vögel\nb.jpg,007\n",
+    "all quoted": '"path","label"\n"a.jpg","Vögel"\n"b.jpg","007"\n',
     "sep line": "sep=;\npath;label\na.jpg;Vögel\nb.jpg;007\n",
     "trailing separators": "path,label,\na.jpg,Vögel,,\nb.jpg,007\n",
     "pandas index": ",path,label\n0,a.jpg,Vögel\n1,b.jpg,007\n",
@@ -31,6 +32,16 @@ def test_rows_know_their_lines(write):
     table = read_table(write("t.csv", 'Title\n\na,b\n1,"two\nlines"\n\n2,x\n'), ["b"])
     assert table.lines.tolist() == [4, 7]
     assert table.text("b").tolist() == ["two\nlines", "x"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_long_file_keeps_its_text_and_lines(write, end):
+    names = [f"{n}{'é🦜'[: n % 3]}" for n in range(40_000)]
+    table = read_table(
+        write("t.csv", end.join(["Title", "a,b", "", *(f" {name},x" for name in names)])), ["b"]
+    )
+    assert table.text("a").tolist() == names
+    np.testing.assert_array_equal(table.lines, np.arange(40_000) + 4)
 
 
 def test_columns_named_by_numbers(write):

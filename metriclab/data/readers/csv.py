@@ -1,16 +1,21 @@
-"""A user's photos, listed in a CSV."""
+"""A user's photos, listed in a CSV, JSON Lines or Parquet file."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from metriclab.data.readers.folder import SUFFIXES
+from metriclab.data.readers.listed_photos import locate
 from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
-from metriclab.data.tables import Table, UnknownColumn, keyword, read_table
+from metriclab.data.tables import Table, UnknownColumn, keyword, open_table
 from metriclab.errors import InputError
 
 BOX_COLUMNS = ("x0", "y0", "x1", "y1")
+_SIDE = r"[12]$|\b[ab]$|left|right"  # what tells the two columns of a pair apart
 
 
 def read_csv(
@@ -21,19 +26,25 @@ def read_csv(
     group_column: str | None = "group",
     box_columns: Sequence[str] | None = BOX_COLUMNS,
     require_labels: bool = True,
+    image_root: str | Path | None = None,
 ) -> Samples:
-    """Read the file `root`, whose paths are relative to its folder.
+    """Read the file `root`. Its paths are relative to `image_root`, or else to its folder or one in that.
 
     Split, group and box are optional under their default names, required under others, and ignored if None.
     """
     if box_columns is not None and (isinstance(box_columns, str) or len(box_columns) != 4):
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")
+    table = open_table(root, [path_column, label_column] if require_labels else [path_column])
+    if path_column == "path" and "path" not in table and "file_name" in table.header:
+        path_column = "file_name"  # as in a Hugging Face image folder
+    if require_labels:
+        _refuse_pairs(table, path_column, label_column)
     try:
-        table = read_table(root, [path_column, label_column] if require_labels else [path_column])
+        for name in (path_column, label_column) if require_labels else (path_column,):
+            table.index(name)
     except UnknownColumn as error:
         settings = ", or set data.path_column and data.label_column" * require_labels
         raise InputError(f"{error} Name the columns {path_column} and {label_column}{settings}.") from None
-    paths = forward_slashes(table.text(path_column, allow_blank=False))
     labels = (
         table.text(label_column, not require_labels) if label_column in table else np.full(len(table), "")
     )
@@ -51,18 +62,25 @@ def read_csv(
         groups = table.text(group_column)
         if "" in groups:
             places = np.strings.add("line ", table.lines.astype(str))
+        if require_labels and group_column == "group":
+            _refuse_categories(table, label_column)
     if box_columns and _is_used(table, box_columns, BOX_COLUMNS):
         boxes = _boxes(table, box_columns)
-    used = {
-        keyword(name)
-        for name in (path_column, label_column, split_column, group_column, *(box_columns or ()))
-        if name
-    }
+    named = (path_column, label_column, split_column, group_column, *(box_columns or ()))
+    used = {keyword(name) for name in named if name}
     if unused := [name for name in table.header if name and keyword(name) not in used]:
         notes.append(f"Columns of {table.path.name} that are not used: {', '.join(unused)}.")
-    folder = table.path.parent.resolve()
+    paths = forward_slashes(table.text(path_column, allow_blank=False, last=True))
+    paths, folder, found = locate(paths, table.path, image_root)
     return Samples(
-        paths, labels, folder, boxes=boxes, groups=groups, places=places, splits=splits, notes=tuple(notes)
+        paths,
+        labels,
+        folder,
+        boxes=boxes,
+        groups=groups,
+        places=places,
+        splits=splits,
+        notes=(*found, *notes),
     )
 
 
@@ -70,8 +88,40 @@ def _is_used(table: Table, names: Sequence[str], default: Sequence[str]) -> bool
     """Whether optional columns hold anything. Asking a table for a column that it lacks is an error."""
     if list(names) == list(default) and not any(name in table for name in names):
         return False
-    columns = [table.index(name) for name in names]
-    return any(table.cells[:, columns].flat)
+    return any([table.first(name) for name in names])  # noqa: C419 (every name is checked)
+
+
+def _refuse_pairs(table: Table, path_column: str, label_column: str) -> None:
+    names = [keyword(name) for name in table.header]
+    paired = [name for name in names if re.search(r"anchor|\bpos(itive)?\b|\bneg(ative)?\b", name)]
+    if len(paired) < 2:
+        photos = [name for i, name in enumerate(names) if table.first(i).lower().endswith(SUFFIXES)]
+        stems = Counter(re.sub(_SIDE, "", name) for name in photos)
+        paired = [name for name in photos if stems[re.sub(_SIDE, "", name)] > 1]
+    has_columns = path_column in table and label_column in table
+    if len(paired) < 2 or (has_columns and keyword(path_column) not in paired):
+        return
+    if not has_columns or keyword(label_column) in paired or table.codes(label_column).max() < 2:
+        raise InputError(
+            f"{table.path} lists pairs or triplets ({', '.join(paired)}), not labels. "
+            "Give one row for each photo, with a path and a label that the photos of one thing share."
+        )
+
+
+def _refuse_categories(table: Table, label_column: str) -> None:
+    """A group is a few shots within a class. One that holds whole classes leaves them nothing to match."""
+    classes, groups = table.codes(label_column), table.codes("group")
+    one_group = np.empty(classes.max() + 1, groups.dtype)
+    one_group[classes] = groups
+    spread = np.bincount(classes, (groups != one_group[classes]) | (groups < 0)) > 0
+    several = np.bincount(classes) > 1
+    held = one_group[several & ~spread]
+    if len(held) > max(0.9 * several.sum(), len(np.unique(held))):
+        raise InputError(
+            f"{table.path}: the column 'group' looks like a category: {len(held):,} classes lie within one "
+            "group each, where photos never match each other. Set data.group_column=null. If they really "
+            "are groups, rename the column and set that name."
+        )
 
 
 def _boxes(table: Table, names: Sequence[str]) -> np.ndarray:

@@ -79,4 +79,4 @@ def look_up(ids: np.ndarray, keys: np.ndarray, path: Path) -> np.ndarray:
 
 
 def forward_slashes(paths: np.ndarray) -> np.ndarray:
-    return np.strings.replace(paths, "\\", "/")
+    return np.strings.replace(paths, "\\", "/") if np.strings.find(paths, "\\").max() >= 0 else paths
