@@ -1,11 +1,10 @@
 """Fetch a data set's archive, verify it, and unpack it safely."""
 
 import hashlib
-import http.client
 import shutil
 import tarfile
 import tempfile
-import urllib.request
+from importlib.metadata import version
 from pathlib import Path
 
 from metriclab.console import progress_bar
@@ -29,7 +28,7 @@ def download_archive(url: str, md5: str, root: Path, name: str) -> None:
                 raise InputError(f"The download from {url} has checksum {found}, not {md5}. Try again.")
             unpack(archive, Path(scratch, "unpacked"))
             Path(scratch, "unpacked", name).rename(root / name)
-    except (OSError, http.client.HTTPException) as error:
+    except OSError as error:  # those of requests included
         raise InputError(
             f"Cannot download {url} to {root}: {error}. Try again, or unpack it there yourself."
         ) from None
@@ -37,14 +36,19 @@ def download_archive(url: str, md5: str, root: Path, name: str) -> None:
 
 def _fetch(url: str, target: Path) -> str:
     """Write `url` to `target`, and return its MD5."""
+    import requests
+
+    # Hosts turn away libraries' default names. Compressed once more, the archive's size would be unknown.
+    headers = {"User-Agent": f"metriclab/{version('metriclab')}", "Accept-Encoding": "identity"}
     digest = hashlib.md5(usedforsecurity=False)
     with (
-        urllib.request.urlopen(url, timeout=TIMEOUT) as response,
+        requests.get(url, headers=headers, stream=True, timeout=TIMEOUT) as response,
         target.open("wb") as file,
         progress_bar("Downloading, in MB") as progress,
     ):
+        response.raise_for_status()
         total = int(response.headers.get("Content-Length", 0))
-        while chunk := response.read(2**20):
+        for chunk in response.iter_content(2**20):
             file.write(chunk)
             digest.update(chunk)
             progress(file.tell() >> 20, max(total, file.tell()) >> 20)

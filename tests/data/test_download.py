@@ -1,6 +1,9 @@
 import hashlib
 import io
 import tarfile
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
 
 import pytest
 
@@ -11,8 +14,25 @@ from metriclab.errors import InputError
 FILES = {"images.txt": b"1 a/1.jpg", "image_class_labels.txt": b"1 1", "classes.txt": b"1 a"}
 
 
+class ChoosyHost(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.headers["User-Agent"].startswith("metriclab/"):
+            super().do_GET()
+        else:
+            self.send_error(403)
+
+
 @pytest.fixture
-def publish(tmp_path, monkeypatch):
+def host(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(ChoosyHost, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch, host):
     """A function that makes a local archive stand in for CUB's."""
 
     def save(extra=None):
@@ -24,7 +44,7 @@ def publish(tmp_path, monkeypatch):
                 tar.addfile(member, io.BytesIO(content))
             if extra:
                 tar.addfile(extra)
-        monkeypatch.setattr(cub, "URL", path.as_uri())
+        monkeypatch.setattr(cub, "URL", f"{host}/{path.name}")
         monkeypatch.setattr(cub, "MD5", hashlib.md5(path.read_bytes()).hexdigest())
         return path
 
@@ -51,7 +71,7 @@ def test_a_failed_download_leaves_nothing(tmp_path, publish):
     archive.write_bytes(archive.read_bytes()[:-9])
     assert_refused(tmp_path / "data", "checksum")
     archive.unlink()
-    assert_refused(tmp_path / "data", "Cannot download")
+    assert_refused(tmp_path / "data", "Cannot download .*404")
 
 
 @pytest.mark.parametrize(
