@@ -1,17 +1,19 @@
 """Networks by library and name, all behind one interface.
 
 A network gives either its own pooled features (N × C) or, for a pooling of ours, its local features
-(N × positions × C).
+(N × positions × C). The name that a model stores may end in a space and the network's options, as JSON.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from metriclab.errors import InputError, unknown
 from metriclab.models import transformer
+from metriclab.models.published import is_published, read_published
 
 Library = Literal["timm", "torchvision", "metriclab"]
 
@@ -25,11 +27,6 @@ class Expected:
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
-
-
-def is_published(name: str) -> bool:
-    """Whether `name` is a place, such as `hf-hub:owner/model`, and not an entry in a library's own list."""
-    return name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
 
 
 class Network(nn.Module):
@@ -65,6 +62,18 @@ class Network(nn.Module):
     def upper(self, tokens: Tensor) -> Tensor:
         assert self.cut is not None
         return transformer.upper_half(self.body, tokens.float(), self.cut, self.local, self.drop_tokens)
+
+
+def _named(name: str, options: dict[str, Any]) -> str:
+    return f"{name} {json.dumps(options, sort_keys=True)}" if options else name
+
+
+def _name_and_options(stored: str) -> tuple[str, dict[str, Any]]:
+    name, _, options = stored.partition(" {")
+    try:
+        return name, json.loads("{" + (options or "}"))
+    except ValueError:
+        raise InputError(f"The options in the network's name '{stored}' are not JSON.") from None
 
 
 def _positions(features: Tensor) -> Tensor:
@@ -105,9 +114,28 @@ class TimmNetwork(Network):
         import timm
 
         super().__init__(name, size, local, pretrained)
-        options: dict = {"img_size": size} if self._config(name).fixed_input_size else {}
-        self.body = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        name, options = _name_and_options(name)
+        if sources := [key for key in options if key.startswith(("pretrained", "checkpoint", "cache"))]:
+            raise InputError(
+                f"The options of {name} may only shape the network, and '{sources[0]}' does not."
+            )
+        if self._config(name).fixed_input_size or "img_size" in options:
+            options["img_size"] = size
+        self.options = options | {"num_classes": 0}
+        self.body = timm.create_model(name, pretrained=pretrained, **self.options)
         self.cut = 0 if transformer.is_plain(self.body) else None
+
+    @staticmethod
+    def stored_name(name: str) -> str:
+        name, options = read_published(name)[:2] if is_published(name) else _name_and_options(name)
+        if "_dinov3" in name.partition(".")[0]:  # trained for its class token, where timm takes the average
+            options = {"global_pool": "token"} | options
+        return _named(name, options)
+
+    def load_published(self, name: str) -> None:
+        import timm
+
+        self.body.load_state_dict(timm.create_model(name, pretrained=True, **self.options).state_dict())
 
     @staticmethod
     def _config(name: str):  # type: ignore[no-untyped-def]
@@ -123,9 +151,15 @@ class TimmNetwork(Network):
 
     @staticmethod
     def expects(name: str) -> Expected:
-        config = TimmNetwork._config(name)
+        if is_published(name):
+            name, _, own = read_published(name)
+            config = replace(TimmNetwork._config(name), **own)
+        else:
+            config = TimmNetwork._config(_name_and_options(name)[0])
         crop = min(config.crop_pct, 1.0)
-        return Expected(config.input_size[-1], crop, config.interpolation, config.mean, config.std)
+        return Expected(
+            config.input_size[-1], crop, config.interpolation, tuple(config.mean), tuple(config.std)
+        )
 
     def adapt(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         from inspect import getmodule
@@ -153,7 +187,8 @@ class TorchvisionNetwork(Network):
         from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
         super().__init__(name, size, local, pretrained)
-        architecture = name.partition(".")[0]
+        name, own = _name_and_options(name)
+        architecture, self.prefix_tokens = name.partition(".")[0], own.get("prefix_tokens", 0)
         # These two rescale their input only when pretrained, and a stored model is rebuilt without weights.
         options = {"transform_input": True} if architecture in ("googlenet", "inception_v3") else {}
         model = get_model(architecture, weights=self._weights(name) if pretrained else None, **options).eval()
@@ -170,6 +205,10 @@ class TorchvisionNetwork(Network):
         features = {key: shape for key, shape in shapes.items() if len(shape) > 1 and shape[1] != classes}
         cuts = [key for key, shape in features.items() if not local or shape[2:].numel() > 1]
         self.body = create_feature_extractor(model, {cuts[-1]: "features"}, suppress_diff_warning=True)
+
+    @staticmethod
+    def stored_name(name: str) -> str:
+        return _named(name, {"prefix_tokens": 1} if name.startswith("vit_") else {})
 
     @staticmethod
     def _weights(name: str):  # type: ignore[no-untyped-def]
@@ -191,7 +230,9 @@ class TorchvisionNetwork(Network):
 
     def forward(self, images: Tensor) -> Tensor:
         features = _positions(self.body(images)["features"])
-        return features if self.local or features.ndim == 2 else features.mean(1)
+        if self.local:
+            return features[:, self.prefix_tokens :]
+        return features if features.ndim == 2 else features.mean(1)
 
 
 NETWORKS: dict[str, type[Network]] = {

@@ -3,6 +3,7 @@
 The lower half turns images into the tokens (N × T × C) that enter block `cut`; the upper half does the rest.
 """
 
+import math
 from copy import copy
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+# DINOv3's tokens are handed over this much smaller, so that outliers among them fit in float16.
+_HEADROOM = 64
+
 
 def is_plain(body: nn.Module) -> bool:
     """Whether `body` is a transformer whose steps are known to be those below."""
     from timm.models.vision_transformer import Attention, Block, PatchEmbed, VisionTransformer
 
-    return (
+    return _is_rotary(body) or (
         type(body) is VisionTransformer
         and type(body.patch_embed) is PatchEmbed
         and all(
@@ -28,7 +32,20 @@ def is_plain(body: nn.Module) -> bool:
     )
 
 
+def _is_rotary(body: nn.Module) -> bool:
+    """Whether it is a DINOv3, whose every block is told the patches' positions, pooled as it was trained."""
+    from timm.layers import RotaryEmbeddingDinoV3
+
+    return type(getattr(body, "rope", None)) is RotaryEmbeddingDinoV3 and body.global_pool == "token"
+
+
 def lower_half(body: Any, images: Tensor, cut: int) -> Tensor:
+    if _is_rotary(body):
+        tokens, rope = body._pos_embed(body.patch_embed(images))
+        tokens = body.norm_pre(tokens)
+        for block in body.blocks[:cut]:
+            tokens = block(tokens, rope=rope)
+        return tokens / _HEADROOM
     if images.shape[2:] == body.patch_embed.img_size:
         patches = body.patch_embed(images)
     else:  # timm fits the position embeddings to this grid, if asked; other threads may be using `body`
@@ -41,23 +58,28 @@ def lower_half(body: Any, images: Tensor, cut: int) -> Tensor:
 def upper_half(body: Any, tokens: Tensor, cut: int, local: bool, drop: float) -> Tensor:
     """The patch tokens if `local`, or else the network's own pooled features."""
     *blocks, last = body.blocks[cut:]
+    prefix, rotary, positions = body.num_prefix_tokens, _is_rotary(body), {}
+    if rotary:
+        side = math.isqrt(tokens.shape[1] - prefix)
+        tokens, positions = tokens * _HEADROOM, {"rope": body.rope.get_embed(shape=(side, side))}
     if drop and last.training:
-        tokens = _drop_patches(tokens, body.num_prefix_tokens, drop)
+        kept = _kept(tokens, prefix, drop)
+        tokens = tokens[torch.arange(len(tokens), device=tokens.device)[:, None], kept]
+        positions = {name: each[kept[:, prefix:] - prefix][:, None] for name, each in positions.items()}
     for block in blocks:
-        tokens = block(tokens)
-    if local:
-        return body.norm(last(tokens))[:, body.num_prefix_tokens :]
-    only_class_token = body.global_pool == "token" and body.attn_pool is None
-    return body.forward_head(body.norm(_class_token(last, tokens) if only_class_token else last(tokens)))
+        tokens = block(tokens, **positions)
+    if not (local or rotary) and body.global_pool == "token" and body.attn_pool is None:
+        return body.forward_head(body.norm(_class_token(last, tokens)))
+    tokens = body.norm(last(tokens, **positions))
+    return tokens[:, prefix:] if local else body.forward_head(tokens)
 
 
-def _drop_patches(tokens: Tensor, prefix: int, share: float) -> Tensor:
-    """The first `prefix` tokens of each image and, at random, all but `share` of the rest."""
+def _kept(tokens: Tensor, prefix: int, share: float) -> Tensor:
+    """Indices: each image's first `prefix` tokens and, at random, all but `share` of the rest."""
     draws = torch.rand(tokens.shape[:2], device=tokens.device)
     draws[:, :prefix] = -1
     count = prefix + max(1, round((tokens.shape[1] - prefix) * (1 - share)))
-    kept = draws.argsort(1)[:, :count].sort(1).values
-    return tokens[torch.arange(len(tokens), device=tokens.device)[:, None], kept]
+    return draws.argsort(1)[:, :count].sort(1).values
 
 
 def _class_token(block: Any, tokens: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 import pytest
 import timm
 import torch
+import torchvision
 
 from metriclab.errors import InputError
 from metriclab.models import transformer
@@ -80,3 +81,39 @@ def test_smaller_images_get_the_tokens_that_timm_gives_at_a_dynamic_size(options
     found = transformer.upper_half(body, transformer.lower_half(body, images, 1), 1, False, 0)
     torch.testing.assert_close(found, dynamic(images), atol=1e-4, rtol=0)
     assert not body.dynamic_img_size
+
+
+DINOV3 = 'vit_small_patch16_dinov3 {"depth": 3, "embed_dim": 48, "init_values": 1.0}'
+
+
+@pytest.mark.parametrize("size", [64, 48])
+def test_dinov3_gives_its_class_token_from_images_and_from_tokens(size):
+    network, images = encoder(DINOV3, train_blocks=2), torch.rand(2, 3, size, size)
+    expected = network.network.body.forward_features(network.normalised(images))[:, 0]
+    torch.testing.assert_close(network(images), expected)
+    torch.testing.assert_close(network(LowerHalf(network)(images)), expected, atol=1e-2, rtol=0)
+
+
+def test_dinov3s_remaining_patches_keep_their_positions():
+    network, seen = encoder(DINOV3, train_blocks=2, drop_tokens=0.5), []
+    block, images = network.network.body.blocks[1], torch.rand(2, 3, 64, 64)
+    block.register_forward_pre_hook(lambda _, x, more: seen.append((x[0], more["rope"])), with_kwargs=True)
+    network.eval()(images)
+    network.train()(images)
+    (whole, rope), (part, kept_rope) = seen
+    torch.testing.assert_close(kept_rope[:, 0], rope[torch.cdist(part[:, 5:], whole[:, 5:]).argmin(2)])
+
+
+def test_a_released_dinov3_keeps_its_average():
+    network = Backbone("timm", DINOV3, pretrained=False).encoder("native", 64, "squash", revision=1)
+    images = torch.rand(2, 3, 64, 64)
+    tokens = network.network.body.forward_features(network.normalised(images))
+    torch.testing.assert_close(network(images), tokens[:, 5:].mean(1))
+
+
+@pytest.mark.parametrize(("revision", "positions"), [(1, 1 + 49), (2, 49)])
+def test_torchvisions_class_token_is_no_patch(monkeypatch, revision, positions):
+    small = torchvision.models.VisionTransformer(224, 32, 1, 2, 16, 16)
+    monkeypatch.setattr(torchvision.models, "get_model", lambda *_, **__: small)
+    network = Backbone("torchvision", "vit_b_32", False).encoder("avg", 224, "squash", revision=revision)
+    assert network.network(torch.rand(1, 3, 224, 224)).shape == (1, positions, 16)
