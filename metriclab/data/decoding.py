@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
@@ -106,7 +106,7 @@ def decode_bytes(content: bytes, name: str | Path) -> Image.Image:
         return _decode(io.BytesIO(content))
 
 
-def _decode(file: io.BufferedIOBase) -> Image.Image:
+def _decode(file: IO[bytes]) -> Image.Image:
     image = Image.open(file, formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError

@@ -121,7 +121,7 @@ class TimmNetwork(Network):
             )
         if self._config(name).fixed_input_size or "img_size" in options:
             options["img_size"] = size
-        self.options = options | {"num_classes": 0}
+        self.options: dict[str, Any] = options | {"num_classes": 0}
         self.body = timm.create_model(name, pretrained=pretrained, **self.options)
         self.cut = 0 if transformer.is_plain(self.body) else None
 

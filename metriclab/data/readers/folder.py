@@ -20,7 +20,7 @@ OTHER_PICTURES = (
     *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".iiq", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw"),
     *(".rw2", ".srw", ".x3f", ".dcm", ".eps", ".exr", ".fits", ".jp2", ".jxl", ".psd", ".svg", ".tga"),
 )
-FEW = 5  # top folders: so many may be parts, days or cameras, whatever the number of classes
+FEW = 5  # top folders that may be parts, days or cameras; twice as many, if they hold more names than that
 
 Parts = tuple[str, ...]
 
@@ -114,7 +114,7 @@ def _walk(
 def _recurring_names(root: str | Path, labels: list[Parts]) -> list[str]:
     """Refuse folders such as train/CLASS and eval/CLASS, which would make two classes of each.
 
-    A few names under many folders are more likely views of items, and get a note.
+    Names under many folders are more likely views of items, or a numbering, and get a note.
     """
     depth, notes = max(map(len, labels)), []
     for cut in (*range(1, depth), -1):
@@ -133,7 +133,7 @@ def _recurring_names(root: str | Path, labels: list[Parts]) -> list[str]:
             f"{len(recurring):,} folder names, such as '{min(recurring)}', recur under {tops[0]}, {tops[1]}"
         )
         found += f" and {len(tops) - 2:,} more" * (len(tops) > 2)
-        if len(tops) <= max(FEW, len(recurring)):
+        if len(tops) <= (2 * FEW if len(recurring) >= len(tops) else FEW):
             outer = cut if cut > 0 else depth - 1
             raise InputError(
                 f"{root}: {found}, so one class may count as several. If those are a split, name them train, "

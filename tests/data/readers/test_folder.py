@@ -66,6 +66,11 @@ def test_views_of_items(tree):
     assert (set(samples.labels), samples.notes) == (set("01234567"), ())
 
 
+def test_numbered_classes_in_many_categories_stay_apart(tree):
+    root = tree(*(f"alphabet{top}/character{n}/1.jpg" for top in range(12) for n in range(14)))
+    assert len(set(read_folder(root).labels)) == 12 * 14
+
+
 def test_no_class_vanishes_unnamed(tree):
     root = tree("a/1.jpg", "a/1.CR2", "a/1.xmp", "raw/1.NEF", "odd/1.xyz", "some/1.jpg", "some/2.dng")
     (root / "gone").symlink_to(root / "unplugged")
