@@ -67,6 +67,7 @@ class Source:
         from metriclab.data.readers.images import READERS, call, kind_of, lasting_settings, settings_for
         from metriclab.serving.scoring import few
 
+        aside = None if root else self.settings.get("set_aside")  # a gallery need not have those labels
         root, settings = root or self.root, self.settings
         kind = self.kind or kind_of(Path(str(root)).expanduser())
         if own := "_target_" in settings:
@@ -77,9 +78,9 @@ class Source:
         # An index remembers what was typed, as it does the run's settings.
         model.data_settings |= lasting_settings(settings)
         if own:
-            samples = model.read(call(reader, arguments | ({"root": root} if root else {})))
+            samples = model.read(call(reader, arguments | ({"root": root} if root else {})), set_aside=aside)
         else:
-            samples = model.read(str(root), self.kind, **arguments)
+            samples = model.read(str(root), self.kind, set_aside=aside, **arguments)
             if scored and kind == "folder" and any(samples.labels):
                 call(reader, settings_for(reader, model.data_settings) | {"root": root})
             if idle := sorted(settings.keys() - arguments.keys() - set(_FOR_ALL_READERS)):
@@ -103,6 +104,8 @@ def _composed(
     )
     overrides = [f"data={kind}", *([f"data.root={root}"] if root else []), *words]
     data = compose_config(overrides, args.config_dir)["data"]
+    if not isinstance(data.get("set_aside", []), list):
+        raise InputError("data.set_aside must be a list, as in 'data.set_aside=[unknown]'.")
     names = {name.partition(".")[0] for name in typed if name} - {"root"}
     own = kind not in READERS or "_target_" in names
     return {key: data[key] for key in data if key in names or (own and key not in _FOR_ALL_READERS[2:])}

@@ -131,6 +131,7 @@ class Model:
             data: The kind of data, such as "cars", if its files do not tell.
             settings: For its reader, such as `label_depth=1`, in place of the run's.
         """
+        aside = settings.pop("set_aside", None)
         if not isinstance(source, Samples):
             if not (is_npz(source) or self.network.encoder):
                 raise self._takes_vectors()
@@ -143,8 +144,9 @@ class Model:
             raise self._takes_vectors()
         if source.vectors is not None and self.network.encoder:
             raise InputError("This model takes images, and that file holds vectors. Give a folder or a CSV.")
-        aside = map(str, self.data_settings.get("set_aside") or ())
-        return set_aside(source, [label for label in aside if label in source.labels])
+        if aside is None:  # the run's labels, which other data need not have
+            aside = [name for name in self.data_settings.get("set_aside") or () if str(name) in source.labels]
+        return set_aside(source, aside)
 
     def embed_rows(
         self, image: Callable[[int], Image.Image], rows: np.ndarray, skip_broken: bool = False

@@ -102,6 +102,8 @@ def test_a_catch_all_is_not_scored(call):
     [
         ("photos data.label_dept=1", "data.label_depth"),
         ("photos data.label_depth=deep", "data.label_depth=deep"),
+        ("photos data.set_aside=[nobody]", "nobody"),
+        ("photos data.set_aside=3", "must be a list"),
         ("photos loss=arcface", "only settings"),
         ("data=cars", "data.root"),
         ("data.label_depth=1", "Name the images"),

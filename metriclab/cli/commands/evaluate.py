@@ -64,6 +64,10 @@ def run(args: argparse.Namespace) -> int:
     evaluator = Evaluator(
         **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     )
+    if args.overrides and args.source.suffix.lower() == ".npz":
+        raise InputError(
+            f"{args.source} is embedded already. To search other vectors, name them with --gallery."
+        )
     images = Source.of(args)
     inputs = [args.source, images.root if images else None, args.gallery]
     per_class = args.per_class and output_file(args.per_class, _PER_CLASS, inputs)
@@ -97,10 +101,6 @@ def _read(args: argparse.Namespace) -> list["Samples"]:
 
 
 def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
-    if args.source.suffix.lower() == ".npz":
-        raise InputError(
-            f"{args.source} is embedded already. To search other vectors, name them with --gallery."
-        )
     require_model(args.source)
     if args.gallery:
         require_images(args.gallery)
