@@ -19,7 +19,7 @@ _INCIDENTAL = (
 )
 NOTES = ("default_miner", "search")  # keys in a component's file that are not its arguments
 # Settings that earlier runs did not store, with the values that describe those runs.
-ADDED_SINCE = {
+ADDED_SINCE: dict[str, Any] = {
     "backbone.drop_tokens": 0.0,
     "backbone.blend": 0.0,
     "data.cache_tokens": False,

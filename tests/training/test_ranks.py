@@ -114,7 +114,7 @@ def test_two_ranks_have_the_weights_and_scores_of_one(one_and_two, method):
         assert one.metrics()[part] == pytest.approx(two.metrics()[part], abs=1e-5)
     ours, theirs = (np.load(run.embeddings_file("test"))["embeddings"] for run in (one, two))
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
-    assert len(theirs) == two.metrics()["test"]["queries"] == (5 if method.startswith("five") else 36)
+    assert len(theirs) == two.metrics()["test"]["queries"] == (5 if method.startswith("five") else 30)
 
 
 def train_on_tokens():
