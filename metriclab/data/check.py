@@ -7,7 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from metriclab.data.copies import find_originals, merged_groups, picture_hashes
+from metriclab.data.decoding import REVISION
 from metriclab.data.inspection import Progress, inspect_files
+from metriclab.data.readers.listed_photos import mostly_missing
 from metriclab.data.samples import SPLITS, Samples, encode
 from metriclab.data.tables import keyword
 from metriclab.errors import InputError, listed
@@ -81,6 +83,8 @@ class Check:
         """Raise an error that names the broken and missing files, unless they were skipped."""
         if self.usable:
             return
+        if self._mostly_missing:
+            raise InputError(f"{self._mostly_missing}\nTo use the rest, set data.skip_broken=true.")
         if self.samples.digests is None or not any(self.samples.digests.tolist()):
             heading = f"None of the images can be used. Their paths are relative to {self.samples.root}."
         else:
@@ -131,7 +135,14 @@ class Check:
         if samples.vectors is not None:
             return lines
         heading = "Broken or missing files" + (", skipped" if self.skipped and self.broken else "")
-        return [*lines, f"{heading}: {len(self.broken) or 'none'}", *self._broken_lines(len(self.broken))]
+        each = [] if self._mostly_missing else self._broken_lines(len(self.broken))
+        return [*lines, f"{heading}: {len(self.broken) or 'none'}", *each]
+
+    @cached_property
+    def _mostly_missing(self) -> str:
+        return (
+            mostly_missing(self.samples.paths, self.samples.root) if self.broken and not self.skipped else ""
+        )
 
     @property
     def _unit(self) -> str:
@@ -169,15 +180,16 @@ def check_samples(
     skip_broken: bool = False,
     reduce_to: int | None = None,
     progress: Progress | None = None,
+    revision: int = REVISION,
 ) -> Check:
     """Decode every image that has changed since the last check, and find the copies among `samples`.
 
-    Large photos get a copy in the cache that is reduced for a `Preprocessing` of size `reduce_to`, and for no
-    other size. `progress(done, total)` is called only if there are files to read.
+    Large photos get a copy in the cache that is reduced for a `Preprocessing` of size `reduce_to` and of
+    this `revision`, and for no other. `progress(done, total)` is called only if there are files to read.
     """
     if samples.vectors is not None:
         return Check(replace(samples, originals=find_originals(samples, None)))
-    samples, sketches, problems = inspect_files(samples, reduce_to, progress)
+    samples, sketches, problems = inspect_files(samples, reduce_to, progress, revision)
     broken = tuple((str(samples.paths[row]), reason) for row, reason in problems.items())
     if skip_broken and problems:
         rows = np.delete(np.arange(len(samples)), list(problems))

@@ -25,7 +25,7 @@ from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.data.transforms import LARGE_PIXELS, reduce_large, reduction
 from metriclab.storage import replacing
 
-VERSION = f"v1-pillow{PIL.__version__}"  # raise it with any change to the decoder or to `_File`
+VERSION = f"v2-pillow{PIL.__version__}"  # raise it with any change to the decoder or to `_File`
 
 Progress = Callable[[int, int], None]
 
@@ -39,10 +39,10 @@ class _File(NamedTuple):
 
 
 def inspect_files(
-    samples: Samples, reduce_to: int | None, progress: Progress | None
+    samples: Samples, reduce_to: int | None, progress: Progress | None, revision: int
 ) -> tuple[Samples, np.ndarray, dict[int, str]]:
     """`samples` with digests and copies set, each row's sketch, and why any row cannot be used."""
-    inspector = _Inspector(samples, reduce_to)
+    inspector = _Inspector(samples, reduce_to, revision)
     inspector.read_changed(progress)
     digests, copies, problems = [""] * len(samples), [""] * len(samples), {}
     sketches = np.zeros((len(samples), SKETCH**2), np.uint8)
@@ -60,8 +60,8 @@ def inspect_files(
 
 
 class _Inspector:
-    def __init__(self, samples: Samples, reduce_to: int | None) -> None:
-        self.root, self.reduce_to = samples.root, reduce_to
+    def __init__(self, samples: Samples, reduce_to: int | None, revision: int) -> None:
+        self.root, self.reduce_to, self.revision = samples.root, reduce_to, revision
         self.paths: list[str] = samples.paths.tolist()
         self.boxes: dict[str, list[Box | None]] = defaultdict(list)
         for row, path in enumerate(self.paths):
@@ -109,7 +109,7 @@ class _Inspector:
         factor = reduction(x1 - x0, y1 - y0, self.reduce_to)
         if factor == 1 and (x1 - x0, y1 - y0) == (file.width, file.height):
             return ""
-        return str(self.copy_folder / f"{file.digest}-{x0}-{y0}-{x1}-{y1}-by{factor}.ppm")
+        return str(self.copy_folder / f"{file.digest}-{x0}-{y0}-{x1}-{y1}-by{factor}-r{self.revision}.ppm")
 
     def _recall(self) -> dict[str, _File]:
         entries = json.loads(read_cached(self.memory_path) or "{}")
@@ -144,9 +144,10 @@ class _Inspector:
         file = _File(stamp if is_settled(stamp, started) else "", digest, *image.size, {})
         for box in self.boxes[path]:
             cropped = image.crop(pixel_box(box, *image.size)) if box else image
-            file.sketches[str(box)] = base64.b64encode(sketch_of(cropped)).decode()
+            sketch = sketch_of(reduce_large(cropped, 224))  # for any model; most reuse this decode
+            file.sketches[str(box)] = base64.b64encode(sketch).decode()
             if (copy := self.copy_path(file, box)) and self.reduce_to:
                 # Stored raw, which loses nothing and is read faster than a small JPEG.
                 with unless_unwritable(), replacing(Path(copy)) as scratch:
-                    reduce_large(cropped, self.reduce_to).save(scratch, "PPM")
+                    reduce_large(cropped, self.reduce_to, self.revision).save(scratch, "PPM")
         return file

@@ -203,6 +203,7 @@ def _require_scorable(chooser: HoldOut, name: str, part: np.ndarray) -> None:
         problem = "it has one class, so every match would be right"
     else:
         return
+    groups = " If a CSV's groups are categories, set data.group_column=null." * (unit == "groups")
     raise InputError(
-        f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0."
+        f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0.{groups}"
     )

@@ -59,8 +59,8 @@ def test_all_broken_and_missing_files_are_named_at_once(samples, tmp_path, photo
 @pytest.mark.parametrize("skip_broken", [False, True])
 def test_a_wrong_root_is_never_usable(samples, tmp_path, skip_broken):
     check = check_samples(replace(samples, root=tmp_path / "a"), skip_broken)
-    assert "9" in check.lines()[-10]
-    with pytest.raises(InputError, match="None of the images"):
+    assert any(line.startswith("Broken") and line.endswith(": 9") for line in check.lines())
+    with pytest.raises(InputError, match="None of the images" if skip_broken else "Most of the 9 photos"):
         check.require_usable()
 
 

@@ -62,10 +62,12 @@ def test_the_rule_travels_with_the_model(train, few_glyphs, tmp_path):
     assert old(Image.fromarray(DEEP["counts"])).min() == 255
 
 
-def test_a_reduced_copy_gives_the_same_pixels(tmp_path, write):
+@pytest.mark.parametrize("revision", [1, 2])
+def test_a_reduced_copy_gives_the_same_pixels(tmp_path, write, revision):
     ramp = np.add.outer(np.arange(1500), np.arange(1600)).astype(np.float32) * 3 + 9000
     Image.fromarray(ramp).save(tmp_path / "a.tif")
     samples = read_csv(write("t.csv", "path,label,x0,y0,x1,y1\na.tif,1\na.tif,1,5,9,1200,1100\n"))
-    checked, rule = check_samples(samples, reduce_to=32).samples, Preprocessing(32)
+    checked = check_samples(samples, reduce_to=32, revision=revision).samples
+    rule = Preprocessing(32, revision=revision)
     for row in range(2):
         np.testing.assert_array_equal(rule(checked.image(row)), rule(samples.image(row)))

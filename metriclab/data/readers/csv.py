@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from metriclab.data.readers.folder import SUFFIXES
-from metriclab.data.readers.listed_photos import locate
+from metriclab.data.readers.listed_photos import locate, mostly_missing
 from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
 from metriclab.data.tables import Table, UnknownColumn, keyword, open_table
@@ -72,6 +72,8 @@ def read_csv(
         notes.append(f"Columns of {table.path.name} that are not used: {', '.join(unused)}.")
     paths = forward_slashes(table.text(path_column, allow_blank=False, last=True))
     paths, folder, found = locate(paths, table.path, image_root)
+    if not require_labels and (missing := mostly_missing(paths, folder, 0.999)):  # training has its check
+        raise InputError(missing)
     return Samples(
         paths,
         labels,

@@ -60,19 +60,18 @@ def locate(
     return paths, root, notes
 
 
-def require_most(paths: np.ndarray, root: Path) -> None:
-    """Where most of many files are missing, they share one cause, and a line for each would hide it."""
+def mostly_missing(paths: np.ndarray, root: Path, share: float = 0.5) -> str:
+    """What to say if over `share` of many files are missing, or else "". A line each would hide the cause."""
     probes = _probes(paths)
     missing = [path for path in probes if not os.path.exists(root / path)]  # noqa: PTH110 (Path.exists can raise)
-    if len(missing) <= max(len(probes) / 2, 5):
-        return
+    if len(missing) <= max(share * len(probes), 5):
+        return ""
     nearest = next((folder for folder in (root / missing[0]).parents if os.path.isdir(folder)), root)  # noqa: PTH112
     held = _Disk.names(nearest)
     there = ", ".join(held[:6]) + f" and {len(held) - 6:,} more" * (len(held) > 6) or "nothing"
-    raise InputError(
+    return (
         f"Most of the {len(paths):,} photos are missing, such as {root / missing[0]}. "
-        f"{nearest} holds {there}.\n"
-        "For a CSV, set data.image_root to the photos' folder. To use the rest, set data.skip_broken=true."
+        f"{nearest} holds {there}. For a CSV, set data.image_root to the photos' folder."
     )
 
 

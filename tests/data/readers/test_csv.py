@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from metriclab.cli.main import main
 from metriclab.data.readers.csv import read_csv
 from metriclab.data.readers.images import read_images
 from metriclab.errors import InputError
@@ -166,3 +167,14 @@ def test_a_group_that_is_a_category_is_refused_and_a_camera_is_not(write):
 def test_pairs_and_triplets_are_not_taken_for_labels(write, text, columns):
     with pytest.raises(InputError, match="lists pairs or triplets"):
         read_csv(write("t.csv", text), *columns)
+
+
+def test_most_photos_missing_is_said_once_with_what_is_there(write, photo, tmp_path, capsys):
+    for n in range(40):
+        photo(tmp_path / f"lists/img_{n:02}.png")
+    path = write("lists/t.csv", "path,label\n" + "".join(f"{n}.png,{n // 4}\n" for n in range(40)))
+    assert main(["check", "data=csv", f"data.root={path}", "backbone=tiny"]) == 2
+    said = "".join(capsys.readouterr())
+    assert said.count(".png") < 10 and "holds img_00.png" in said and "data.image_root" in said
+    with pytest.raises(InputError, match="Most of the 40 photos are missing"):
+        read_images(path)
