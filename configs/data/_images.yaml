@@ -11,3 +11,5 @@ augmentation:
   min_area: 0.8  # the smallest random crop; long runs can take more
   max_aspect: 1.33
   flip: true
+transform: null  # a _target_ that is called on each training photo, as a PIL image, before the augmentation
+revision: 2  # of the decoder and the poolings; runs of format 1 have 1

@@ -1,19 +1,17 @@
-# Chooses each batch from the whole training set, around one class, through learned class signatures.
-_target_: metriclab.mining.stochastic_class.StochasticClassSampler
-features: bank  # recent embeddings; or fresh, which embeds the pooled classes anew each step
-per_class: ${per_class}  # η: the anchors in a batch
-alphas: [3, 4, 5]  # the class pool has α times the classes that fit in a batch
-beta: 5  # the instance pool has β times the images that the batch needs; null: no cut
-refresh_every: 5  # steps between refreshes of the bank's stalest entries
-lag: 2  # a batch is chosen this many steps before it is trained on
-in_batch:
-  _target_: metriclab.mining.AllMiner
-signature_weight: 0.1
-signature_loss:  # left out for a loss with proxies, which serve as the signatures
-  _target_: metriclab.losses.NormalizedSoftmaxLoss
-  num_classes: auto
-  embedding_dim: auto
-  scale: 20.0  # the paper's loss has 1
-search:
-  beta: {low: 2, high: 20, log: true}
-  signature_weight: {low: 0.01, high: 1, log: true}
+# @package _global_
+# sampler=stochastic_class with every pair of its batches, and with its settings under `miner`.
+defaults:
+  - /sampler/_stochastic_class@miner
+  - _self_
+  - override /sampler: stochastic_class
+
+sampler:
+  features: ${miner.features}
+  per_class: ${miner.per_class}
+  alphas: ${miner.alphas}
+  beta: ${miner.beta}
+  refresh_every: ${miner.refresh_every}
+  lag: ${miner.lag}
+  signature_weight: ${miner.signature_weight}
+  signature_loss: ${miner.signature_loss}
+  search: null

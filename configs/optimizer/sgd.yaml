@@ -1,4 +1,3 @@
-defaults: [adamw, _self_]
-
-_target_: metriclab.training.optimizers.SGD
+_target_: torch.optim.SGD
+weight_decay: 1.0e-4
 momentum: 0.9

@@ -5,7 +5,7 @@ import os
 import shlex
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from metriclab.choices import config_groups
 
@@ -18,14 +18,49 @@ _SETTINGS = """\
 """
 
 
-def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
+class _Cfg(argparse.Action):
+    """`--cfg` may stand alone, and then what follows it is an override."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, *_: Any
+    ) -> None:  # type: ignore[override]
+        args.cfg = value if value in ("job", "hydra", "all") else "job"
+        args.after_cfg = [value] * (value != args.cfg)
+
+
+def add_experiment_arguments(parser: argparse.ArgumentParser, primary: str = "train") -> None:
     parser.add_argument(
         "overrides", nargs="*", metavar="NAME=VALUE", help="a choice from below, or any setting"
     )
-    parser.add_argument(
-        "--config-dir", "-cd", type=Path, metavar="DIR", help="a folder of your own configs and classes"
+    add = parser.add_argument
+    add(
+        "--config-dir",
+        "-cd",
+        "--config-path",
+        "-cp",
+        type=Path,
+        metavar="DIR",
+        help="a folder of your own configs and classes",
     )
-    parser.add_argument("--cfg", action="store_true", help="print every setting, and stop")
+    if primary == "train":
+        add(
+            "--config-name",
+            "-cn",
+            metavar="NAME",
+            help="a file in that folder to start from, in place of train.yaml",
+        )
+    add(
+        "--cfg",
+        "-c",
+        nargs="?",
+        const="job",
+        action=_Cfg,
+        metavar="job|hydra|all",
+        help="print every setting, and stop",
+    )
+    add("--package", "-p", metavar="GROUP", help="print only this part with --cfg")
+    add("--resolve", action="store_true", help="as in Hydra; --cfg always fills interpolations in")
+    parser.set_defaults(config_name=primary)
     parser.epilog = (
         "common settings:\n"
         + _SETTINGS

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from metriclab import __version__
 from metriclab.cache.leases import cache_lease
 from metriclab.errors import InputError, RunError, unknown
 
@@ -70,15 +71,13 @@ def _run(words: list[str]) -> int:
     parser = build_parser()
     args, rest = parser.parse_known_args(words)
     if args.version:
-        from importlib.metadata import version
-
-        print("metriclab", version("metriclab"))
+        print("metriclab", __version__)
         return 0
     parser = getattr(args, "parser", parser)
     if hasattr(args, "overrides"):
         for flag in (word for word in rest if word.startswith("-")):
             parser.error(_as_override(flag, words[words.index(flag) + 1 :]))
-        args.overrides += rest  # argparse ends a list at the first flag
+        args.overrides += getattr(args, "after_cfg", []) + rest  # argparse ends a list at the first flag
     elif rest or not hasattr(args, "run"):
         parser.error(f"unrecognized arguments: {' '.join(rest or words)}")
     with cache_lease():

@@ -1,9 +1,10 @@
 """What `train -m` and `tune` print."""
 
+import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from metriclab.errors import InputError, RunError
+from metriclab.errors import InputError, RunError, unknown
 
 if TYPE_CHECKING:
     from metriclab.experiments.sweeps.grid import Outcome
@@ -11,17 +12,30 @@ if TYPE_CHECKING:
     from metriclab.runs.config import Config
 
 
-def print_config(config: "Config") -> None:
+def print_config(config: "Config", args: argparse.Namespace) -> None:
+    """What `--cfg` and `--package` ask for."""
     import yaml
+    from omegaconf import OmegaConf
 
+    from metriclab.experiments.sweeps.planning import hydra_settings
+
+    if args.cfg != "job":
+        hydra = OmegaConf.to_container(
+            hydra_settings(args.overrides, args.config_dir, args.config_name).hydra
+        )
+        config = {"hydra": hydra} | (config if args.cfg == "all" else {})
+    for key in args.package.split(".") if args.package else ():
+        if not isinstance(config, dict) or key not in config:
+            raise unknown("package", args.package, config if isinstance(config, dict) else ())
+        config = config[key]
     print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
 
 
-def print_configs(jobs: Sequence["Job"]) -> None:
+def print_configs(jobs: Sequence["Job"], args: argparse.Namespace) -> None:
     for job in jobs:
         if job.draft:
             print(f"--- # {job.name}")
-            print_config(job.draft.resolve())
+            print_config(job.draft.resolve(), args)
         else:
             print(f"# {job.name} is skipped. {job.reason}")
 

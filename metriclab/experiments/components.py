@@ -4,53 +4,65 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from functools import cache
 from typing import Any, get_type_hints
 
 from hydra.utils import instantiate
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from metriclab.errors import InputError, unknown
-from metriclab.runs.config import NOTES, Config
-
-SHAPE_KEYS = ("num_classes", "embedding_dim", "embedding_size")  # `auto` here is filled in from the run
+from metriclab.runs.config import FILLED_IN, NOTES, Config
 
 
-def build(node: Any, where: str, shape: dict[str, int] | None = None, **given: Any) -> Any:
-    """The object for a config node, `where` being its dotted name. `given` are arguments from the run."""
+def build(node: Any, where: str, **given: Any) -> Any:
+    """The object for a config node, `where` being its dotted name. `given` are arguments from the run.
+
+    What is no config node is the user's own object, and stands for itself.
+    """
+    if isinstance(node, list):
+        return [build(item, where) for item in node]
     if not isinstance(node, dict):
         return node
-    settings = {
-        key: shape[key]
-        if shape and key in shape and value == "auto"
-        else build(value, f"{where}.{key}", shape)
-        for key, value in node.items()
-        if key not in (*NOTES, "_target_")
-    }
     if "_target_" not in node:
-        return settings
-    target = locate(node["_target_"], where)
+        return {key: build(value, f"{where}.{key}") for key, value in node.items() if key not in NOTES}
+    make = factory(node, where)
+    return make if node.get("_partial_") and not given else make(**given)
+
+
+def factory(node: Any, where: str) -> Callable[..., Any]:
+    """What `node` names, with its settings bound. It is called with what only the run knows."""
+    if not isinstance(node, dict):
+        return node
+    target, positional = locate(node, where), build(node.get("_args_", []), where)
+    settings = {key: build(value, f"{where}.{key}") for key, value in _arguments(node).items()}
     check_settings(target, settings, where)
-    try:
-        return target(**settings, **given)
-    except (InputError, OSError):
-        raise
-    except (TypeError, ValueError, AssertionError) as error:  # how other libraries refuse their arguments
-        raise InputError(f"{where}: {node['_target_']} refused its settings: {error}") from error
+
+    def make(*args: Any, **given: Any) -> Any:
+        try:
+            return target(*positional, *args, **given | settings)
+        except (InputError, OSError):
+            raise
+        except (TypeError, ValueError, AssertionError, ImportError) as error:  # how other libraries refuse
+            raise InputError(f"{where}: {node['_target_']} refused its settings: {error}") from error
+
+    return make
 
 
-def check(node: Any, where: str, apart: tuple[str, ...] = ()) -> None:
-    """Check a node that cannot be built until the data is read. Keys in `apart` are not its arguments."""
+def check(node: Any, where: str, required: bool = False) -> None:
+    """Check a node that cannot be built until the data is read."""
     if not isinstance(node, dict):
         return
-    settings = {key: value for key, value in node.items() if key not in (*NOTES, "_target_")}
-    for key, value in settings.items():
+    for key, value in _arguments(node).items():
         check(value, f"{where}.{key}")
-    if "_target_" in node:
+    if "_target_" in node or required:
         plain = {
-            key: value for key, value in settings.items() if key not in apart and not isinstance(value, dict)
+            key: value
+            for key, value in _arguments(node).items()
+            if not (
+                isinstance(value, dict) or "_target_" in repr(value) or (key in FILLED_IN and value == "auto")
+            )
         }
-        known = {key: value for key, value in plain.items() if not (key in SHAPE_KEYS and value == "auto")}
-        check_settings(locate(node["_target_"], where), known, where)
+        check_settings(locate(node, where), plain, where)
 
 
 def take(settings_class: Any, node: Config, where: str) -> tuple[Any, Config]:
@@ -62,11 +74,8 @@ def take(settings_class: Any, node: Config, where: str) -> tuple[Any, Config]:
 
 
 def check_settings(target: Callable[..., Any], settings: Config, where: str) -> None:
-    parameters = inspect.signature(target).parameters
+    parameters, hints = signature_of(target)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    hints: dict[str, Any] = {}
-    with suppress(NameError):  # annotations that only a type checker can resolve
-        hints = get_type_hints(target.__init__ if inspect.isclass(target) else target)
     for key, value in settings.items():
         name = f"{where}.{key}".lstrip(".")
         if key not in parameters and not takes_any:
@@ -75,10 +84,39 @@ def check_settings(target: Callable[..., Any], settings: Config, where: str) -> 
             _check_value(name, value, hints[key])
 
 
+@cache
+def signature_of(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], dict[str, Any]]:
+    """The parameters of a class or function, and their types."""
+    hints: dict[str, Any] = {}
+    with suppress(NameError, TypeError):  # annotations that only a type checker can resolve
+        hints = get_type_hints(target.__init__ if inspect.isclass(target) else target)
+    return dict(inspect.signature(target).parameters), hints
+
+
+def locate(node: Config, where: str) -> Any:
+    """The class or function that `node` names."""
+    if "_target_" not in node:
+        raise InputError(f"The file for {where} needs a _target_: the dotted name of its class.")
+    try:
+        target = node["_target_"]
+        return (
+            instantiate({"_target_": target, "_partial_": True}).func if isinstance(target, str) else target
+        )
+    except Exception as error:
+        cause = error
+        while cause.__cause__:
+            cause = cause.__cause__  # type: ignore[assignment]
+        raise InputError(f"{where}._target_: cannot import {target} ({cause}).") from error
+
+
+def _arguments(node: Config) -> Config:
+    return {key: value for key, value in node.items() if key not in (*NOTES, "_target_", "_args_")}
+
+
 def _check_value(name: str, value: Any, hint: Any) -> None:
     try:
         with suppress(PydanticUserError):  # a type that no config value could have been checked against
-            adapter = TypeAdapter(hint)
+            adapter = _adapter(hint)
             # Text and lists may stand for paths and tuples, which a config lacks. Nothing else is converted.
             converted = adapter.validate_python(value)
             if not isinstance(value, str | list) or isinstance(converted, int | float):
@@ -90,11 +128,4 @@ def _check_value(name: str, value: Any, hint: Any) -> None:
         raise InputError(f"{name} must be {' or '.join(wanted)}, not {value!r}.") from None
 
 
-def locate(target: str, where: str) -> Callable[..., Any]:
-    try:
-        return instantiate({"_target_": target, "_partial_": True}).func
-    except Exception as error:
-        cause = error
-        while cause.__cause__:
-            cause = cause.__cause__  # type: ignore[assignment]
-        raise InputError(f"{where}._target_: cannot import {target} ({cause}).") from error
+_adapter = cache(TypeAdapter)

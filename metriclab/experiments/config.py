@@ -1,8 +1,10 @@
 """From overrides to a resolved config of plain data, with every mistake named."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
@@ -24,18 +26,23 @@ from metriclab.experiments.overrides import (
     values_of,
     without_interpolation,
 )
-from metriclab.runs.config import Config, flatten
+from metriclab.runs.config import RECORDS, Config, flatten
 
 # What other frameworks call our settings, where the spelling is no guide.
 _OTHER_NAMES = {
     "backbone": ("model", "arch"),
     "optimizer.lr": ("learning_rate",),
+    "scheduler": ("schedule",),
     "run_dir": ("out", "output", "output_dir"),
     "trainer.accelerator": ("device",),
     "trainer.devices": ("gpus",),
-    "trainer.max_steps": ("epochs", "max_epochs", "num_epochs", "steps", "iterations"),
+    "trainer.max_epochs": ("epochs", "num_epochs"),
+    "trainer.max_steps": ("steps", "iterations"),
     "trainer.workers": ("num_workers",),
 }
+
+
+_TOP_LEVEL = OmegaConf.load(BUILT_IN / "train.yaml").keys() - {"defaults"}  # type: ignore[union-attr]
 
 
 class PairingError(InputError):
@@ -57,7 +64,12 @@ class Draft:
         for key, value in values.items():
             if key not in known:
                 raise _unknown_setting(key, known)
-            OmegaConf.update(settings, key, without_interpolation(value), merge=False)
+            OmegaConf.update(
+                settings,
+                key,
+                value if _interpolates(value, settings) else without_interpolation(value),
+                merge=False,
+            )
         kept = [item for item in self.overrides if key_of(item) not in values]
         return replace(
             self, settings=_plain(settings), overrides=kept + list(starmap(override_for, values.items()))
@@ -111,19 +123,41 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
         for group, choice in composed.hydra.runtime.choices.items()
         if group.partition("@")[0] in groups
     }
-    settings = {key: value for key, value in _plain(composed).items() if key != "hydra"}
-    for key in (
-        settings.keys() - _plain(OmegaConf.load(BUILT_IN / "train.yaml")).keys() - groups.keys() - {name}
-    ):
-        raise unknown("setting", key, settings.keys() - {key})
-    if usual == "none" and settings.get("miner") and "in_batch" not in settings["miner"]:
+    settings = {key: value for key, value in _plain(composed).items() if key not in ("hydra", *RECORDS)}
+    choices = choices or _plain(composed).get("choices", {})  # a run's own config.yaml is composed already
+    _require_no_typos(settings, groups, overrides, name)
+    if usual == "none" and (settings.get("miner") or {}).get("_target_", "").startswith("metriclab."):
         raise PairingError(
             f"loss={choices['loss']} scores classes, not pairs or triplets, so miner={choices['miner']} has "
             "nothing to choose. Leave the miner out, or use miner=stochastic_class."
         )
-    if "data.root" in paths and choices["data"] == "glyphs":
+    if "data.root" in paths and choices.get("data") == "glyphs":
         raise InputError("data.root needs the kind of data too: add data=folder, data=csv or another choice.")
     return Draft(settings, choices, config_dir, typed).with_values(paths)
+
+
+def _require_no_typos(settings: Config, groups: Iterable[str], overrides: Sequence[str], name: str) -> None:
+    """The user may add settings of their own, as with `+tag=x`, unless one looks like a slip for one of ours."""
+    usual = {*_TOP_LEVEL, *groups}
+    if missing := sorted(usual - settings.keys() - set(groups)):
+        raise InputError(f"The config {name} has no {missing[0]}. Start its defaults list with `- train`.")
+    known = flatten({key: settings[key] for key in usual & settings.keys()})
+    for key in settings.keys() - usual - {"tune"}:
+        if f"${{{key}" not in repr(settings) and (
+            _meant(key, known) or get_close_matches(key, usual, cutoff=0.75)
+        ):
+            raise _unknown_setting(key, [*known, *usual])
+    if "_target_" not in (settings.get("miner") or {}):  # there is no signature to refuse them
+        for key in (key_of(item) for item in overrides if item.startswith("+miner.")):
+            raise _unknown_setting(key, known.keys() - {key})
+
+
+def _interpolates(value: Any, settings: DictConfig) -> bool:
+    """Whether a path such as `s${seed}` names settings. Any other is as literal as it was typed."""
+    if isinstance(value, str) and re.search(r"\$\{[\w.]+[}:]", value):
+        with suppress(OmegaConfBaseException):
+            return bool(OmegaConf.merge(settings, {"probe": value}).probe)
+    return False
 
 
 def default_miner(loss: Config | None) -> str | None:
@@ -140,8 +174,9 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
     choices = [item for item in overrides if key_of(item).partition("@")[0] in groups]
     for item in choices:
         group, choice = key_of(item).partition("@")[0], item.partition("=")[2]
-        if choice not in groups[group] and not item.startswith("~") and len(values_of(item)) == 1:
-            raise _unknown_choice(group, choice, groups[group])
+        for each in choice.strip("[]").split(",") if item[0] != "~" and len(values_of(item)) == 1 else ():
+            if each not in groups[group]:
+                raise _unknown_choice(group, each, groups[group])
     search_path = [f"hydra.searchpath=[{quoted(config_dir.resolve().as_posix())}]"] if config_dir else []
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"), as_input_errors():
         try:
@@ -164,15 +199,19 @@ def _unknown_choice(group: str, choice: str, known: list[str]) -> InputError:
 
 def _unknown_setting(key: str, known: Iterable[str]) -> InputError:
     """Offers the settings of this name elsewhere, or else those of its section, or else the nearest."""
-    section, _, last = key.rpartition(".")
+    section = key.rpartition(".")[0]
     known = [name for name in known if "._" not in name and ".search." not in name]
-    if meant := [
-        name for name in known if last in (name, *_OTHER_NAMES.get(name, ())) or name.endswith(f".{key}")
-    ]:
+    if meant := _meant(key, known):
         return InputError(f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, meant))}?")
     if same_section := [name for name in known if section and name.rpartition(".")[0] == section]:
-        return unknown("setting", key, same_section)
+        other = f" For another argument of Lightning's Trainer, write +{key}=..." * (section == "trainer")
+        return InputError(f"{unknown('setting', key, same_section)}{other}")
     return InputError(f"{unknown('setting', key, known)} --cfg lists every setting.")
+
+
+def _meant(key: str, known: Iterable[str]) -> list[str]:
+    last = key.rpartition(".")[2]
+    return [name for name in known if last in (name, *_OTHER_NAMES.get(name, ())) or name.endswith(f".{key}")]
 
 
 def _plain(node: Any) -> Any:

@@ -1,118 +1,105 @@
-"""Weights & Biases and TensorBoard. A dashboard that fails never ends a run."""
+"""Lightning loggers for a run. One that a config names never ends the run by failing."""
 
 import os
 import shlex
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Any, Literal
+
+from pytorch_lightning.loggers import Logger, WandbLogger
 
 from metriclab.console import say
 from metriclab.errors import InputError
+from metriclab.experiments.components import build, locate, signature_of
+from metriclab.experiments.lightning import listed
 from metriclab.reports.pictures import retrieval_picture
 from metriclab.runs.config import flatten
 from metriclab.runs.folder import RunFolder
 
 
-class Dashboard(Protocol):
-    def open(self, folder: RunFolder, step: int) -> None:
-        """Start a run, or go on with it after `step`."""
+class Wandb(WandbLogger):
+    """A wandb run of its own for the run in `save_dir`. It never prompts, and keeps its id when resumed."""
 
-    def log(self, row: dict[str, float]) -> None: ...
-
-    def close(self, folder: RunFolder) -> None:
-        """Record the results, if the run has finished."""
-
-
-@dataclass
-class Wandb:
-    project: str = "metriclab"
-    entity: str | None = None
-    group: str | None = None
-    name: str | None = None
-    mode: Literal["auto", "online", "offline"] = "auto"
-    log_model: bool = False
-
-    def open(self, folder: RunFolder, step: int) -> None:
+    def __init__(
+        self,
+        save_dir: str,
+        project: str | None = None,
+        entity: str | None = None,
+        group: str | None = None,
+        name: str | None = None,
+        tags: list[str] | None = None,
+        notes: str | None = None,
+        mode: Literal["auto", "online", "offline", "disabled"] = "auto",
+        log_model: bool = False,
+        log_pictures: bool = False,
+        settings: Any = None,
+        job_type: str | None = None,
+    ) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        mode: Any = os.environ.get("WANDB_MODE", "auto") if self.mode == "auto" else self.mode
-        if mode in ("auto", "online"):
-            mode = "online" if wandb.login(prompt=False, verify=False) else "offline"
-        self.run = wandb.init(
-            project=self.project,
-            entity=self.entity,
-            group=self.group,
-            name=self.name or folder.path.resolve().name,
-            id=os.environ["WANDB_RUN_ID"] if "WANDB_SWEEP_ID" in os.environ else folder.record()["id"],
-            resume="allow" if mode == "online" else None,
-            dir=folder.path,
-            config=folder.config(),
-            mode=mode,
-            settings=wandb.Settings(silent=True, console="off"),
+        self.folder, self.uploads_model, self.uploads_pictures = (
+            RunFolder(Path(save_dir)),
+            log_model,
+            log_pictures,
         )
-        # Our own axis, since wandb drops the steps that a resumed run does again.
-        self.run.define_metric("*", step_metric="step")
-        if mode == "offline":
-            files = f"{shlex.quote(str(folder.path))}/wandb/offline-*"
-            say(f"wandb is offline. To upload this run: wandb login && wandb sync {files}")
-        elif mode == "online":
-            say(f"wandb: {self.run.url}")
+        if not isinstance(settings, wandb.Settings):
+            settings = wandb.Settings(**{"silent": True, "console": "off"} | (settings or {}))
+        chosen: Any = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
+        if chosen in ("auto", "online"):
+            chosen = "online" if wandb.login(prompt=False, verify=False) else "offline"
+        run = wandb.init(
+            project=project or os.environ.get("WANDB_PROJECT", "metriclab"),
+            entity=entity,
+            group=group,
+            job_type=job_type,
+            name=name or self.folder.path.resolve().name,
+            tags=tags,
+            notes=notes,
+            id=os.environ["WANDB_RUN_ID"] if "WANDB_SWEEP_ID" in os.environ else self.folder.record()["id"],
+            resume="allow",
+            reinit="create_new",  # a run that the user has open stays theirs
+            dir=save_dir,
+            config=self.folder.config(),
+            mode=chosen,
+            settings=settings,
+        )
+        run.define_metric("*", step_metric="trainer/global_step")  # wandb's own axis drops repeated steps
+        super().__init__(experiment=run, save_dir=save_dir)
+        if chosen == "offline":
+            say(
+                f"wandb is offline. To upload this run: wandb login && wandb sync {shlex.quote(save_dir)}/wandb/offline-*"
+            )
+        elif chosen == "online":
+            say(f"wandb: {run.url}")
 
-    def log(self, row: dict[str, float]) -> None:
-        self.run.log(row)
-
-    def close(self, folder: RunFolder) -> None:
-        try:
-            if folder.finished:
-                self._record_results(folder)
-        finally:
-            self.run.finish(exit_code=int(not folder.finished))
-
-    def _record_results(self, folder: RunFolder) -> None:
+    def finish(self) -> None:
+        """Record the results, if there are any, and close the wandb run."""
         import wandb
 
-        self.run.summary.update(final_scores(folder))
-        if picture := retrieval_picture(folder):
-            self.run.log({"retrieval": wandb.Image(picture)})
-        if self.log_model:
-            model = wandb.Artifact(f"model-{self.run.id}", type="model")
-            for path in folder.path.glob("model.*"):
-                model.add_file(str(path))
-            self.run.log_artifact(model)
-
-
-@dataclass
-class TensorBoard:
-    def __post_init__(self) -> None:
-        if not find_spec("tensorboard"):
-            raise InputError(
-                f"logger=tensorboard needs TensorBoard: {sys.executable} -m pip install tensorboard"
-            )
-
-    def open(self, folder: RunFolder, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=step + 1 if step else 0)
-
-    def log(self, row: dict[str, float]) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, row["step"])
-
-    def close(self, folder: RunFolder) -> None:
-        if folder.finished:
-            self.log(final_scores(folder) | {"step": folder.config()["trainer"]["max_steps"]})
-        self.writer.close()
+        run, folder = self.experiment, self.folder
+        try:
+            if folder.finished:
+                run.summary.update(final_scores(folder))
+            if folder.finished and self.uploads_pictures and (picture := retrieval_picture(folder)):
+                run.log({"retrieval": wandb.Image(picture)})
+            if folder.finished and self.uploads_model:
+                model = wandb.Artifact(f"model-{run.id}", type="model")
+                for path in folder.path.glob("model.*"):
+                    model.add_file(str(path))
+                run.log_artifact(model)
+        finally:
+            run.finish(exit_code=int(not folder.finished))
 
 
 def final_scores(folder: RunFolder) -> dict[str, float]:
     metrics = folder.metrics()
-    parts = {"best_step": metrics["step"], "best_val": metrics["val"]} | {
-        part: metrics[part] for part in ("test", "baseline")
+    parts = {
+        "best_step": metrics["step"],
+        "best_val": metrics["val"],
+        "test": metrics["test"],
+        "baseline": metrics["baseline"],
     }
     return {
         name.replace(".", "/", 1): value
@@ -122,28 +109,51 @@ def final_scores(folder: RunFolder) -> dict[str, float]:
 
 
 @contextmanager
-def reporting_to(
-    dashboard: Dashboard | None, folder: RunFolder, step: int
-) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Yield a function that logs a row. After a failure it says so once, and logs no more."""
+def loggers_for(node: Any, folder: RunFolder) -> Iterator[list[Logger]]:
+    """The loggers that `node` names or is, which get the config now and the final scores at the end."""
+    failed: set[int] = set()
 
-    def attempt(action: Callable[[Dashboard], None], quietly: bool = False) -> bool:
-        try:
-            if dashboard is not None:
-                action(dashboard)
-        except Exception as error:
-            if not quietly:
-                say(f"The dashboard failed ({error}). The run goes on; see {folder.curves_file}.")
-            return False
-        return True
+    def forgiving(action: Callable[..., Any], key: object) -> Callable[..., Any]:
+        def attempt(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return action(*args, **kwargs)
+            except InputError:
+                raise
+            except Exception as error:
+                if id(key) not in failed:
+                    say(f"The dashboard failed ({error}). The run goes on; see {folder.curves_file}.")
+                failed.add(id(key))
 
-    working = attempt(lambda board: board.open(folder, step))
+        return attempt
 
-    def log(row: dict[str, float]) -> None:
-        nonlocal working
-        working = working and attempt(lambda board: board.log(row))
-
+    loggers = []
+    for each in [node] if isinstance(node, dict) and "_target_" in node else _nodes(node):
+        if not isinstance(logger := each, dict):
+            loggers.append(logger)
+            continue
+        place = (
+            {"save_dir": str(folder.path)} if "save_dir" in signature_of(locate(each, "logger"))[0] else {}
+        )
+        if (logger := forgiving(build, each)(each, "logger", **place)) is not None:
+            logger.log_metrics = forgiving(logger.log_metrics, logger)
+            loggers.append(logger)
+    for logger in loggers:
+        if not isinstance(logger, Wandb):
+            forgiving(logger.log_hyperparams, logger)(folder.config())
     try:
-        yield log
+        yield loggers
     finally:
-        attempt(lambda board: board.close(folder), quietly=not working)
+        for logger in loggers:
+            forgiving(_finish, logger)(logger, folder)
+
+
+def _nodes(node: Any) -> list[Any]:
+    return list(node.values()) if isinstance(node, dict) else listed(node)
+
+
+def _finish(logger: Logger, folder: RunFolder) -> None:
+    if isinstance(logger, Wandb):
+        logger.finish()
+    elif folder.finished:
+        logger.log_metrics(final_scores(folder), folder.config()["trainer"]["max_steps"])
+        logger.finalize("success")

@@ -1,125 +1,116 @@
 """From the `data` settings to checked, split samples."""
 
-import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from metriclab.data.catch_all import catch_all_labels
-from metriclab.data.check import Check
+from metriclab.console import progress_bar
+from metriclab.data.catch_all import catch_all_labels, set_aside
+from metriclab.data.check import Check, check_samples
+from metriclab.data.copies import hashes
 from metriclab.data.holding_out import HoldOut
-from metriclab.data.samples import Samples
+from metriclab.data.samples import Samples, encode, sample_of
 from metriclab.data.splits import Splits, split_samples
-from metriclab.data.transforms import Augmentation, Preprocessing
+from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
-from metriclab.experiments.features import MODEST_BYTES
-from metriclab.experiments.overrides import key_of
-from metriclab.models.backbone import Backbone
-from metriclab.models.embedder import Encoder, LowerHalf
-from metriclab.ranges import require_count
+from metriclab.experiments.components import build
+from metriclab.experiments.resolve import image_size
+from metriclab.experiments.settings import Settings
+from metriclab.models.datasets import Items, labels_of
+from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
 from metriclab.runs.migrations import Format1HoldOut, keeps_format1_split
+from metriclab.runs.model import lineage_of
+from metriclab.training.datamodule import MetricDataModule
 
 
 @dataclass(frozen=True)
-class DataSettings:
-    """The settings that all data sets share. The other `data` settings go to the reader."""
+class Source:
+    """All the rows, checked. For a torch data set, each one's path is its number in `dataset`."""
 
-    val_fraction: float = 0.2
-    test_fraction: float = 0.2
-    split_seed: int = 0
-    fold: int = 0
-    detect_catch_all: bool = True
-    set_aside: Sequence[str | int] = ()
-    train_images: int | None = None
-    image_size: int | Literal["auto"] = "auto"
-    train_size: int | None = None
-    resize: Literal["crop", "squash"] = "squash"
-    augmentation: Augmentation | None = None
-    cache_features: bool = True
-    cache_tokens: bool | Literal["auto"] = "auto"
-    skip_broken: bool = False
+    check: Check
+    pictures: np.ndarray  # a hash of each row's contents
+    image_size: int | None = None  # if the rows are photos
+    dataset: Dataset | None = None
 
-    def __post_init__(self) -> None:
-        if self.image_size != "auto":
-            Preprocessing(self.image_size)  # refuses a size out of range
-        if self.train_images is not None:
-            require_count("data.train_images", self.train_images, least=8)  # of two classes at least
-        if self.train_size is not None:
-            require_count("data.train_size", self.train_size)
 
-    def size_for(self, samples: Samples, backbone: Backbone) -> int:
-        """The size that the weights expect, up to 224, but no more than the photos have pixels for."""
-        if self.image_size != "auto":
-            return self.image_size
-        sides = []
-        for path in samples.paths[:: max(1, len(samples) // 64)]:
-            with (
-                suppress(Exception),
-                Image.open(samples.root / path) as image,
-            ):  # the check names broken files
-                sides.append(min(image.size))
-        unit = 28 if "patch14" in backbone.name else 32
-        enough = unit * math.ceil(np.median(sides or [224]) / unit)
-        return min(backbone.expects.size, 224, max(enough, 2 * unit))
+@dataclass(frozen=True)
+class Data:
+    source: Source
+    splits: Splits
+    parts: dict[str, Samples]  # as `splits`, less the training rows that a sample leaves out
+    lineage: Lineage
+    notes: list[str]
 
-    def train_size_for(self, encoder: Encoder) -> int | None:
-        """The size of the training images, if they are to be smaller than the others."""
-        if self.train_size is None or self.train_size >= encoder.spec.preprocessing.size:
-            return None
-        encoder.probe(self.train_size, "data.train_size")
-        return self.train_size
+    def inputs(self, samples: Samples, preprocessing: Preprocessing | None = None, **training: Any) -> Inputs:
+        """What the model takes for some of the samples. `training` are further arguments of `Images`."""
+        if self.source.dataset is not None:
+            return Items(Subset(self.source.dataset, samples.paths.astype(int).tolist()))
+        if preprocessing is None:
+            return Vectors(torch.tensor(samples.vectors, dtype=torch.float32))
+        return Images(samples.image, preprocessing, **training)
 
-    def caches_tokens(
-        self,
-        encoder: Encoder | None,
-        train: int,
-        others: int,
-        overrides: Sequence[str],
-        train_size: int | None = None,
-    ) -> bool:
-        """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images.
 
-        `train` and `others` are the numbers of images.
-        """
-        lower = LowerHalf(encoder) if encoder and encoder.network.cut and self.cache_features else None
-        typed = any(key_of(override).startswith("data.augmentation.") for override in overrides)
-        augments = self.augmentation is not None and (typed or self.augmentation != Augmentation())
-        if self.cache_tokens == "auto":
-            if lower is None or augments:
-                return False
-            return train * lower.bytes_each(train_size) + others * lower.bytes_each() <= MODEST_BYTES
-        if self.cache_tokens and augments:
-            raise InputError("Cached tokens cannot be cropped or flipped. Add data.cache_tokens=false.")
-        if self.cache_tokens and lower is None:
-            raise InputError(
-                "data.cache_tokens=true needs data.cache_features=true and a transformer whose first blocks "
-                "do not train, such as backbone=dinov2_small backbone.train_blocks=4."
-            )
-        return self.cache_tokens
-
-    def split(self, check: Check, inherited: Lineage, run: Path | None) -> Splits:
-        """The split that the `run` folder has stored, or else a new one that avoids what is `inherited`."""
-        samples = check.samples
-        if run and (stored := RunFolder(run).splits(samples)):
-            return stored
-        rule = Format1HoldOut if run and keeps_format1_split(run) else HoldOut
-        catch_all = catch_all_labels(samples) if self.detect_catch_all else []
-        trained = inherited.seen_in(samples, check.pictures)
-        fractions = self.val_fraction, self.test_fraction
-        splits = split_samples(samples, *fractions, self.split_seed, self.fold, catch_all, trained, rule)
-        if inherited.unseen_only is None or "test" not in splits.rows:
-            return splits
-        doubt = (
-            "The run of init_from does not say all that it trained on, so test classes may have been seen."
+def read(settings: Settings) -> Source:
+    found, backbone = build(settings.reader, "data"), settings.backbone
+    if not isinstance(found, Samples):
+        return _from_datasets(found, settings)
+    samples = set_aside(found, settings.data.set_aside)
+    if samples.vectors is None and backbone is None:
+        raise InputError("Images need a backbone: backbone=none is only for data=vectors.")
+    pools = settings.head and settings.head.pooling != "native"
+    if samples.vectors is not None and ((backbone and backbone.takes_images) or pools):
+        raise InputError("data=vectors takes no backbone but one of your own, and no pooling.")
+    if samples.vectors is not None and len(zeros := np.flatnonzero(~samples.vectors.any(1))):
+        raise InputError(
+            f"Row {zeros[0]} of the embeddings is all zeros ({len(zeros):,} such rows), and so has no "
+            "direction. Remove those rows, or compute them again."
         )
-        return replace(splits, test_classes_seen=True, notes=(*splits.notes, doubt))
+    size = None
+    if backbone and samples.vectors is None:
+        size = image_size(settings, backbone.expects.size, _shorter_side(samples))
+    with progress_bar("Checking images") as progress:
+        check = check_samples(samples, settings.data.skip_broken, size, progress)
+    return Source(check, check.pictures, size)
+
+
+def split(source: Source, settings: Settings) -> Data:
+    """The split that the run's folder has stored, or else a new one that avoids what `init_from` trained on."""
+    source.check.require_usable()
+    samples, data = source.check.samples, settings.data
+    parent, run = (
+        Path(path).expanduser() if path else None for path in (settings.run.init_from, settings.run.run_dir)
+    )
+    inherited = lineage_of(parent) if parent else Lineage()
+    if not (splits := run and RunFolder(run).splits(samples)):
+        rule = Format1HoldOut if run and keeps_format1_split(run) else HoldOut
+        catch_all = catch_all_labels(samples) if data.detect_catch_all else []
+        trained, fractions = (
+            inherited.seen_in(samples, source.pictures),
+            (data.val_fraction, data.test_fraction),
+        )
+        splits = split_samples(samples, *fractions, data.split_seed, data.fold, catch_all, trained, rule)
+        if inherited.unseen_only is not None and "test" in splits.rows:
+            doubt = "The run of init_from does not say all that it trained on, so test classes may have been seen."
+            splits = replace(splits, test_classes_seen=True, notes=(*splits.notes, doubt))
+    parts, notes = dict(splits.parts), [*source.check.warnings(), *describe(splits)]
+    if data.train_images and data.train_images < len(splits.train):
+        parts["train"] = splits.train.take(sample_of(encode(splits.train.labels)[1], data.train_images))
+        notes.append(f"Training on a sample of {data.train_images:,}.")
+    return Data(
+        source,
+        splits,
+        parts,
+        inherited.after(splits.train.labels, source.pictures[splits.rows["train"]]),
+        notes,
+    )
 
 
 def sizes_of(splits: Splits) -> dict[str, dict[str, int]]:
@@ -136,3 +127,47 @@ def describe(splits: Splits) -> list[str]:
         *splits.notes,
         *(f"  {name:<8}{n['images']:>8,} {unit} in {n['classes']:,} classes" for name, n in sizes),
     ]
+
+
+def _from_datasets(found: Any, settings: Settings) -> Source:
+    parts = {"train": found}
+    if isinstance(found, MetricDataModule):
+        parts = {
+            name: part for name in ("train", "val", "test") if (part := getattr(found, name)) is not None
+        }
+    labels = [
+        found.classes[found.labels] if part is getattr(found, "train", None) else labels_of(part)
+        for part in parts.values()
+    ]
+    whole: Dataset = ConcatDataset(parts.values())
+    rows = np.arange(sum(map(len, labels))).astype(str)
+    # Reading every input would take an epoch, so a few stand for the contents.
+    probe = Items(whole).load(np.linspace(0, len(rows) - 1, 16).astype(int))
+    if not isinstance(probe, torch.Tensor):
+        raise InputError(
+            "A run's data set must give one tensor as each input. For more, use your own Trainer."
+        )
+    digests = np.strings.add(f"{hashes([probe.double().numpy().round(3).tobytes()])[0]}-", rows)
+    groups = None
+    if any(getattr(part, "groups", None) is not None for part in parts.values()):
+        each = [getattr(part, "groups", None) for part in parts.values()]
+        given = np.concatenate(
+            [[""] * len(n) if g is None else np.asarray(g, str) for g, n in zip(each, labels, strict=True)]
+        )
+        groups = np.where(given == "", digests, given)
+    splits = np.repeat(list(parts), list(map(len, labels)))
+    samples = Samples(
+        rows, np.concatenate(labels).astype(str), Path.cwd(), groups=groups, splits=splits, digests=digests
+    )
+    samples = set_aside(samples, settings.data.set_aside)
+    return Source(
+        Check(samples), hashes(digest.encode() for digest in samples.digests.tolist()), dataset=whole
+    )  # type: ignore[union-attr]
+
+
+def _shorter_side(samples: Samples) -> float:
+    sides = []
+    for path in samples.paths[:: max(1, len(samples) // 64)]:
+        with suppress(Exception), Image.open(samples.root / path) as image:  # the check names broken files
+            sides.append(min(image.size))
+    return float(np.median(sides or [224]))

@@ -44,7 +44,7 @@ class FeatureCache:
         self.preprocessing = encoder.spec.preprocessing.at(size)
         spec = replace(encoder.spec, preprocessing=self.preprocessing)
         cut = encoder.network.cut if tokens else None
-        name = _identity((spec, cut), encoder.state_dict().values(), rank)
+        name = _identity((spec, cut), encoder.state_dict().values() if enabled else (), rank)
         # For each key that the check gave, that of the bytes decoded. They differ if a photo is edited.
         self._decoded: dict[str, str] = {}
         self._features = _Shelf(

@@ -16,7 +16,7 @@ from hydra.errors import HydraException
 
 from metriclab.errors import InputError
 
-PATH_KEYS = ("data.root", "run_dir", "init_from", "backbone.weights")
+PATH_KEYS = ("data.root", "data.image_root", "run_dir", "init_from", "backbone.weights")
 MAX_JOBS = 1_000
 
 
@@ -36,12 +36,16 @@ def literal_path(override: str) -> str | None:
     return value[1:-1] if in_quotes else value
 
 
-def data_overrides(path: str) -> str | None:
-    """The overrides that train on what lies at `path`, for someone who typed the path alone."""
+def kind_of_data(path: str) -> str | None:
+    """The choice of `data` that reads what lies at `path`, if anything does."""
     if not os.path.exists(full := os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
         return None
-    kind = "folder" if Path(full).is_dir() else "vectors" if path.lower().endswith(".npz") else "csv"
-    return f"data={kind} data.root={shlex.quote(path)}"
+    return "folder" if Path(full).is_dir() else "vectors" if path.lower().endswith(".npz") else "csv"
+
+
+def data_overrides(path: str) -> str | None:
+    """The overrides that train on what lies at `path`, for someone who typed the path alone."""
+    return (kind := kind_of_data(path)) and f"data={kind} data.root={shlex.quote(path)}"
 
 
 def parse(override: str) -> Override:
@@ -79,7 +83,7 @@ def grid(overrides: Sequence[str]) -> list[list[str]]:
     return [list(job) for job in product(*axes.values())]
 
 
-def override_for(key: str, value: str | float | None) -> str:
+def override_for(key: str, value: Any) -> str:
     """The override that sets a single value."""
     if not isinstance(value, str):
         return f"{key}={json.dumps(value)}"

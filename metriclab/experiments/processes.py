@@ -1,7 +1,7 @@
 """Starts a run on many devices in processes of its own, one a rank, and ends them together.
 
 Lightning would start the other ranks by running its own command line again. Inside a sweep or a notebook,
-each rank would then replay the whole program. These ranks get one job's config and nothing else.
+each rank would then replay the whole program. These ranks get one job and nothing else.
 """
 
 import json
@@ -19,8 +19,11 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import joblib
+import psutil
+
 from metriclab.errors import InputError, RunError
-from metriclab.runs.config import Config
+from metriclab.training.curves import Listener
 from metriclab.training.signals import STOPS, HeldSignals
 
 _MARK = "METRICLAB_JOB"  # the folder through which the ranks and their starter talk
@@ -37,19 +40,24 @@ def exit_with(parent: int) -> None:
     """End this process when `parent` ends. It would otherwise train on, and keep its folder locked."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        with suppress(psutil.NoSuchProcess):  # on Windows, os.getppid does not change when the parent dies
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_in_processes(config: Config, listeners: Sequence[Callable[[dict[str, float]], None]]) -> None:
+def run_in_processes(
+    work: Callable[..., object], count: int, run_dir: Path, listeners: Sequence[Listener]
+) -> None:
+    """Call `work(listeners)` in each of `count` processes. The listeners themselves stay in this one."""
     with HeldSignals() as signals:
         while True:
-            with tempfile.TemporaryDirectory() as name, _ranks(config, Path(name)) as ranks:
+            with tempfile.TemporaryDirectory() as name, _ranks(work, count, Path(name)) as ranks:
                 stops = _attend(ranks, Path(name), signals, listeners)
-                failure = _failure(ranks, Path(name), config["run_dir"])
+                failure = _failure(ranks, Path(name), run_dir)
             signals.deliver(stops)
             if failure is None:
                 return
@@ -59,18 +67,22 @@ def run_in_processes(config: Config, listeners: Sequence[Callable[[dict[str, flo
 
 
 @contextmanager
-def _ranks(config: Config, folder: Path) -> Iterator[list[subprocess.Popen]]:
+def _ranks(work: Callable[..., object], count: int, folder: Path) -> Iterator[list[subprocess.Popen]]:
     from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "work").write_bytes(pickle.dumps(joblib.wrap_non_picklable_objects(work)))
     (folder / "rows").touch()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     shared = {"GLOO_SOCKET_IFNAME": loopback} | os.environ
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
-    shared |= {_MARK: str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    shared |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(find_free_network_port()),
+        "WORLD_SIZE": str(count),
+    }
+    shared |= {_MARK: str(folder), "PYTHONPATH": os.pathsep.join(sys.path), "LOCAL_WORLD_SIZE": str(count)}
     ranks: list[subprocess.Popen] = []
     try:
-        for index in map(str, range(config["trainer"]["devices"])):
+        for index in map(str, range(count)):
             own = {"RANK": index, "LOCAL_RANK": index}
             command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
             ranks.append(subprocess.Popen(command, env=shared | own, stdin=subprocess.DEVNULL))
@@ -85,7 +97,7 @@ def _attend(
     ranks: list[subprocess.Popen],
     folder: Path,
     signals: HeldSignals,
-    listeners: Sequence[Callable[[dict[str, float]], None]],
+    listeners: Sequence[Listener],
 ) -> list[int]:
     """Pass signals down and logged rows up until the ranks have ended. Returns those signals."""
     stops: list[int] = []
@@ -108,7 +120,7 @@ def _attend(
     return stops
 
 
-def _failure(ranks: list[subprocess.Popen], folder: Path, run_dir: str) -> Exception | None:
+def _failure(ranks: list[subprocess.Popen], folder: Path, run_dir: Path) -> Exception | None:
     """The first cause. The errors of ranks that have lost a peer say nothing of it."""
     codes = [rank.returncode for rank in ranks]
     if all(code == 0 for code in codes):
@@ -133,11 +145,9 @@ def _run_rank(starter: int) -> int:
     exit_with(starter)
     folder = Path(os.environ[_MARK])
     try:
-        from metriclab.experiments.run import run_experiment
-
         with (folder / "rows").open("a") as rows:
-            config = json.loads((folder / "config.json").read_text())
-            run_experiment(config, [lambda row: print(json.dumps(row), file=rows, flush=True)])
+            work = pickle.loads((folder / "work").read_bytes())
+            work([lambda row: print(json.dumps(row), file=rows, flush=True)])
     except Exception as error:
         report: Exception | str = InputError(str(error)) if isinstance(error, OSError) else error
         if not isinstance(report, InputError | RunError):

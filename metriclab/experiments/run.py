@@ -1,137 +1,120 @@
 """The one function that takes a config to a finished run folder, whoever launches it."""
 
-import platform
 import re
-import secrets
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import datetime
-from importlib.metadata import version
-from itertools import count
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from metriclab.console import console, say
-from metriclab.errors import InputError, RunError
-from metriclab.experiments.config import PairingError, compose_config
-from metriclab.experiments.dataset import sizes_of
-from metriclab.experiments.experiment import Experiment
-from metriclab.experiments.overrides import key_of
+from pytorch_lightning import Callback
+
+from metriclab.cache.leases import cache_lease
+from metriclab.console import console, say, say_once
+from metriclab.errors import RunError
+from metriclab.experiments.caching import Cached
+from metriclab.experiments.code import with_code
+from metriclab.experiments.components import build
+from metriclab.experiments.dashboards import loggers_for
+from metriclab.experiments.experiment import Experiment, build_experiment
+from metriclab.experiments.fit import fit
+from metriclab.experiments.hardware import hardware_of, join
+from metriclab.experiments.lightning import listed, quietly, trainer_for
+from metriclab.experiments.opening import as_started, folder_for, opened
 from metriclab.experiments.processes import is_launched, run_in_processes
-from metriclab.experiments.recipe import Recipe
-from metriclab.experiments.sweeps.folder import SweepFolder
-from metriclab.runs.config import Config, decisive, differences, release, with_stored_defaults
+from metriclab.experiments.scoring import Scorer
+from metriclab.experiments.settings import Settings
+from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
-from metriclab.training.supervisor import Listener
+from metriclab.training.best import weights_of
+from metriclab.training.curves import Listener
+from metriclab.training.ranks import Rank
 
-_LIBRARIES = ("metriclab", "torch", "torchvision", "timm", "pytorch-lightning", "numpy", "pillow")
 
+def run_experiment(
+    config: Config, listeners: Sequence[Listener] = (), callbacks: Sequence[Callback] = ()
+) -> RunFolder:
+    """Train and score. A run that is already in `run_dir` is continued or, if finished, left as it is.
 
-def run_experiment(config: Config, listeners: Sequence[Listener] = ()) -> RunFolder:
-    """Train and score. A run that is already in `run_dir` is continued or, if finished, left as it is."""
-    recipe = Recipe(_as_started(config))
-    if recipe.trainer.processes > 1 and not is_launched():
+    Args:
+        config: From `compose_config`.
+        listeners: Each is called with every row of the curves, in this process.
+        callbacks: For Lightning, beside the config's own.
+    """
+    settings = Settings.of(with_code(as_started(config)))
+    if settings.trainer.processes > 1 and not is_launched():
+        hardware_of(settings.trainer)
         folder = RunFolder(folder_for(config["run_dir"]))
-        run_in_processes(config | {"run_dir": str(folder.path)}, listeners)
+        work = partial(run_experiment, config | {"run_dir": str(folder.path)}, callbacks=callbacks)
+        run_in_processes(work, settings.trainer.devices, folder.path, listeners)
         return folder
 
-    trainer, rank = recipe.trainer.launch()
+    rank = join(settings.trainer)
     console.quiet |= not rank.is_first
-    with _explaining_memory(), ExitStack() as held:
-        experiment = Experiment(recipe, rank)
-        settled, fingerprint = experiment.settled_config(), experiment.splits.fingerprint()
-        views = rank.everyone((decisive(settled), fingerprint))
-        if any(view != views[0] for view in views):
-            raise InputError("The nodes differ in their settings or data. Give each the same of both.")
-        folder = RunFolder(rank.first_does(lambda: folder_for(config["run_dir"])))
-        unfinished = rank.first_does(lambda: _open(folder, experiment, fingerprint, held))
-        _say_kept_defaults(config, recipe.config)
-        if unfinished:
-            with _explaining_files(folder):
-                experiment.run(trainer, folder, listeners)
-        else:
-            say("This run has finished already.")
-        rank.everyone(None)  # no rank leaves before the results are written
+    with _explaining_memory(), cache_lease(), quietly():
+        experiment = build_experiment(settings)
+        callbacks = listed([build(experiment.resolved.config.get("callbacks"), "callbacks"), callbacks])
+        if any(settings.trainer_arguments.values()):  # so that what Lightning refuses leaves no folder
+            trainer_for(experiment, rank, Path())
+        with opened(experiment, rank, asked=config) as folder:
+            if rank.first_does(lambda: folder.finished):
+                say("This run has finished already.")
+            else:
+                with _explaining_files(folder):
+                    _train(experiment, rank, folder, callbacks, listeners)
+            rank.everyone(None)  # no rank leaves before the results are written
     return folder
 
 
-def folder_for(run_dir: str | None) -> Path:
-    """The folder that the user named, or a new one under `runs`."""
-    if run_dir:
-        return Path(run_dir).expanduser()
-    Path("runs").mkdir(exist_ok=True)
-    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for number in count(1):
-        path = Path("runs", stamp if number == 1 else f"{stamp}_{number}")
+def _train(
+    experiment: Experiment,
+    rank: Rank,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    listeners: Sequence[Listener],
+) -> None:
+    say_once("\n".join(experiment.data.notes))
+    say(_plan(experiment, rank))
+    model = experiment.model.to(rank.device)
+    if experiment.settings.trainer.sync_batch_norm and model.encoder:
+        from timm.layers import convert_sync_batchnorm  # Lightning's own drops timm's fused activations
+
+        model.encoder.network = convert_sync_batchnorm(model.encoder.network)
+    cached = Cached(experiment, rank)
+    scorer, start = Scorer(cached), weights_of(cached.network)
+    with loggers_for(experiment.resolved.config.get("logger") if rank.is_first else None, folder) as loggers:
         try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return path
+            best = fit(cached, scorer, folder, callbacks, loggers, listeners)
+        except BaseException:
+            cached.network.load_state_dict(
+                start
+            )  # the user's own network is the baseline of the next try too
+            raise
+        scorer.finish(folder, scorer.keep(best, start))
+    if rank.is_first and not experiment.settings.trainer.keep_checkpoint:
+        folder.checkpoint.unlink(missing_ok=True)
 
 
-def _as_started(config: Config) -> Config:
-    """`config` with the defaults that its run was started with, if another release started it."""
-    folder = RunFolder(Path(config["run_dir"]).expanduser()) if config["run_dir"] else None
-    if folder is None or not folder.started:
-        return config
-    folder.record()  # refuses a newer format
-    if not folder.configured or (stored := folder.config()).get("release") == release():
-        return config
-    overrides, config_dir = config["overrides"], config["config_dir"] and Path(config["config_dir"])
-    settled = {*map(key_of, [*stored.get("overrides", ()), *overrides]), "logger", "experiment"}
-    earlier = {
-        group: choice
-        for group, choice in stored.get("choices", {}).items()
-        if choice and choice != config["choices"].get(group) and group not in settled
+def _plan(experiment: Experiment, rank: Rank) -> str:
+    backbone, resolved, choices = (
+        experiment.settings.backbone,
+        experiment.resolved,
+        experiment.resolved.config["choices"],
+    )
+    model = backbone.name if backbone else "A head"
+    if size := experiment.data.source.image_size:
+        model += f" at {size} px" + f", trained at {experiment.train_size}" * bool(experiment.train_size)
+        model += ", frozen (embedded once, so with no augmentation)" * resolved.cache_features
+        model += ", on cached tokens (so with no crops or flips)" * resolved.cache_tokens
+    usual = (None, "none", "class_balanced")
+    method = {
+        choices[group]: group for group in ("loss", "sampler", "miner") if choices.get(group) not in usual
     }
-    if earlier:
-        with suppress(PairingError):  # the user has named another loss, and will be shown that difference
-            again = compose_config([*map("=".join, earlier.items()), *overrides], config_dir)
-            config = config | {key: again[key] for key in (*earlier, "choices") if key in again}
-    return with_stored_defaults(stored, config)
-
-
-def _say_kept_defaults(asked: Config, used: Config) -> None:
-    today = decisive(asked)
-    kept = [
-        f"{name}={value}" for name, value in decisive(used).items() if today.get(name) not in (value, "auto")
-    ]
-    if kept:
-        say(f"Another release started this run, which keeps its settings: {', '.join(kept)}.")
-
-
-def _open(folder: RunFolder, experiment: Experiment, fingerprint: str, held: ExitStack) -> bool:
-    """Claim the folder for this experiment. False if the experiment has finished there already."""
-    config = experiment.settled_config() | {"run_dir": str(folder.path), "release": release()}
-    if SweepFolder(folder.path).file.is_file():
-        raise InputError(
-            f"{folder.path} holds a sweep. Add -m to add this run to it, or choose another run_dir."
-        )
-    if folder.is_foreign:
-        raise InputError(f"{folder.path} is neither a run nor an empty folder. Choose another run_dir.")
-    if not folder.finished:
-        held.enter_context(folder.claim())
-    if not folder.configured:
-        record = {
-            "id": secrets.token_hex(6),
-            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            "fingerprint": fingerprint,
-            "splits": sizes_of(experiment.splits),
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
-        }
-        folder.start(config, record, experiment.splits)
-        return True
-    changes = differences(folder.config(), config)
-    if changes or folder.record().get("fingerprint") != fingerprint:
-        cause = "; ".join(changes) or "the data's contents"
-        inherit = f"; init_from={folder.path} would start it from that run's weights" * folder.finished
-        raise InputError(
-            f"{folder.path} holds a run that differs from this one in {cause}. "
-            f"Choose another run_dir{inherit}."
-        )
-    return not folder.finished
+    hardware = (
+        f"{rank.count} × " * (rank.count > 1)
+        + f"{rank.device.type} in {str(rank.dtype).removeprefix('torch.')}"
+    )
+    work = f"{resolved.max_steps:,} steps of {experiment.settings.run.batch_size}"
+    return f"{model}: {', '.join(f'{group}={name}' for name, group in method.items())}; {work} on {hardware}."
 
 
 @contextmanager
@@ -162,7 +145,7 @@ def _explaining_memory() -> Iterator[None]:
             "out of memory|allocate memory|ALLOC_FAILED", str(error)
         ):
             raise RunError(
-                "Out of memory. Lower batch_size, data.image_size or memory, or train less of the backbone "
-                "(backbone.train_blocks=2, or backbone.frozen=true), in a new run_dir."
+                "Out of memory. Lower batch_size, data.image_size or memory, keep the batch with chunk_size=32, "
+                "or train less of the backbone (backbone.train_blocks=2), in a new run_dir."
             ) from error
         raise

@@ -1,84 +1,126 @@
 """Scores the held-out parts, and writes a run's results."""
 
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from metriclab.data.splits import Splits
-from metriclab.evaluation import Evaluator
+from metriclab.console import say
+from metriclab.experiments.caching import Cached
+from metriclab.experiments.components import build
 from metriclab.models.embedder import Embedder, Head
+from metriclab.models.inputs import infer
 from metriclab.reports.pictures import keep_pictures
 from metriclab.runs.folder import RunFolder, write_embeddings
-from metriclab.runs.lineage import Lineage
 from metriclab.runs.model import save_model
-from metriclab.training.ranks import Rank
-from metriclab.training.supervisor import Best, Scores
+from metriclab.training.best import Best, Scores
+from metriclab.training.health import require_sound
+from metriclab.training.held_out import on_arrays
 
 
-@dataclass(frozen=True)
 class Scorer:
-    splits: Splits
-    evaluator: Evaluator
-    rank: Rank
-    untrained: dict[str, Tensor]  # what the backbone, as it came, gives for each part to be scored
+    """Make it before training: it takes the baseline's embeddings from the backbone as it is then."""
 
-    def validation(self, embeddings: Tensor) -> Scores:
-        val = self.splits.val
-        assert val is not None
+    def __init__(self, cached: Cached) -> None:
+        self.cached, self.experiment, self.rank = cached, cached.experiment, cached.rank
+        self.parts, self.evaluator = self.experiment.data.parts, self.experiment.settings.evaluator
+        scored = ("val", "test", "gallery") if self.experiment.settings.run.score_test else ("val",)
+        self.untrained = {part: cached.features(part) for part in scored if part in self.parts}
+        self.inputs = {part: cached.inputs(part) for part in self.untrained}
+        encoder = self.experiment.model.encoder
+        self.baseline = Embedder(
+            encoder, Head(encoder.width if encoder else self.experiment.example.shape[1], None)
+        )
+        self.baseline_fits = (
+            bool(self.experiment.settings.head) and self.baseline.head.dim == self.experiment.resolved.dim
+        )
+        node = self.experiment.resolved.config.get("distance")
+        self.distance = None if node in (None, {}) else build(node, "distance")
+
+    def embed(self, part: str, step: int) -> Tensor:
+        """What the model gives now."""
+        rows, title = np.arange(len(self.parts[part])), f"Embedding {part} images"
+        return require_sound(self.rank.embed(self.cached.network, self.inputs[part], rows, title), step)
+
+    def validation(self, embeddings: Tensor, own_distance: bool = True) -> Scores:
+        val, options = self.parts["val"], self._options(own_distance)
         return self.rank.first_does(
-            lambda: self.evaluator.retrieval(embeddings, val.labels, groups=val.groups)
+            lambda: self.evaluator.retrieval(embeddings, val.labels, groups=val.groups, **options)
         )
 
-    @torch.no_grad()
-    def validation_of(self, head: Head) -> Scores | None:
+    def validation_of(self, head: nn.Module) -> Scores | None:
         """The scores of `head` on the untrained backbone, if there is a validation part."""
         if "val" not in self.untrained:
             return None
-        return self.validation(head(self.untrained["val"].to(self.rank.device)))
+        embeddings = infer(head, self.untrained["val"].to(self.rank.device), torch.float32)
+        return self.validation(embeddings, own_distance=head is not self.baseline.head)
 
-    def test(self, embeddings: dict[str, Tensor]) -> Scores | None:
-        test, gallery = self.splits.test, self.splits.gallery
-        if test is None or "test" not in embeddings:
+    def test(self, embeddings: dict[str, Tensor], own_distance: bool = True) -> Scores | None:
+        if "test" not in embeddings:
             return None
-        searched: dict[str, Any] = {}
-        if gallery is not None:
-            searched = {
+        test, options = self.parts["test"], self._options(own_distance)
+        if gallery := self.parts.get("gallery"):
+            options |= {
                 "gallery": embeddings["gallery"],
                 "gallery_labels": gallery.labels,
                 "gallery_groups": gallery.groups,
             }
-        return self.evaluator(embeddings["test"], test.labels, groups=test.groups, **searched)
+        return self.evaluator(embeddings["test"], test.labels, groups=test.groups, **options)
 
-    def finish(
-        self,
-        folder: RunFolder,
-        best: Best,
-        model: Embedder,
-        embeddings: dict[str, Tensor] | None,
-        trained_on: Lineage,
-        baseline_is: str,
-    ) -> None:
-        """Score test, once, and write the results. Without `embeddings`, `model` is the baseline."""
-        baseline = {part: Head(model.head.width, None)(features) for part, features in self.untrained.items()}
-        baseline_scores = self.test(baseline)
+    def keep(self, best: Best, start: dict[str, Tensor]) -> Best:
+        """Put the model at `best`, and blend its backbone with `start` unless validation disagrees."""
+        network, backbone = self.cached.network, self.experiment.settings.backbone
+        network.load_state_dict(best.weights or start)
+        if not (best.step and best.weights and backbone and backbone.blend and network.encoder):
+            return best
+        for name, weight in network.encoder.named_parameters("encoder"):
+            weight.data.lerp_(start[name].to(weight), backbone.blend)
+        if not best.scores:
+            return best
+        scores = self.validation(self.embed("val", best.step))
+        pays = scores["map@r"] > best.scores["map@r"]
+        say(
+            f"The blend has validation MAP@R {100 * scores['map@r']:.1f}, and is {'kept' if pays else 'undone'}."
+        )
+        if not pays:
+            network.load_state_dict(best.weights)
+        return Best(best.step, scores, best.weights) if pays else best
+
+    def finish(self, folder: RunFolder, best: Best) -> None:
+        """Score test, once, and write the results. The model must be at `best`."""
+        trained = (
+            None if best.weights is None else {part: self.embed(part, best.step) for part in self.untrained}
+        )
+        self.rank.first_does(lambda: self._write(folder, best, trained))
+
+    def _write(self, folder: RunFolder, best: Best, trained: dict[str, Tensor] | None) -> None:
+        experiment = self.experiment
+        baseline = {part: self.baseline.head(features) for part, features in self.untrained.items()}
+        baseline_scores = self.test(baseline, own_distance=False)
         metrics = {
             "step": best.step,
             "val": best.scores,
-            "test": baseline_scores if embeddings is None else self.test(embeddings),
+            "test": baseline_scores if trained is None else self.test(trained),
             "baseline": baseline_scores,
-            "baseline_is": baseline_is,
-            "kept": "baseline" if embeddings is None else "trained",
-            "test_classes_seen": self.splits.test_classes_seen,
+            "baseline_is": "inherited" if experiment.settings.run.init_from else "untrained",
+            "kept": "baseline" if trained is None else "trained",
+            "test_classes_seen": experiment.data.splits.test_classes_seen,
         }
-        save_model(model, folder.path, trained_on)
-        parts = self.splits.parts
-        arrays = {part: values.cpu().numpy() for part, values in (embeddings or baseline).items()}
+        model = self.baseline if trained is None else experiment.model
+        example = None if experiment.is_built_in else experiment.example
+        save_model(model, folder.path, experiment.data.lineage, example)
+        arrays = {part: values.cpu().numpy() for part, values in (trained or baseline).items()}
         for part, values in arrays.items():
-            write_embeddings(folder.embeddings_file(part), values, parts[part])
-        if model.encoder and arrays:
+            write_embeddings(folder.embeddings_file(part), values, self.parts[part])
+        if experiment.data.source.image_size and arrays:
             shown = "test" if "test" in arrays else "val"
-            gallery = (parts["gallery"], arrays["gallery"]) if "gallery" in arrays else (None, None)
-            keep_pictures(folder, parts[shown], arrays[shown], *gallery)
+            gallery = (self.parts["gallery"], arrays["gallery"]) if "gallery" in arrays else (None, None)
+            keep_pictures(folder, self.parts[shown], arrays[shown], *gallery)
         folder.finish(metrics)  # last, since it marks the run as finished
+
+    def _options(self, own_distance: bool) -> dict[str, Any]:
+        """The baseline's features are compared by the evaluator's metric: they know no other distance."""
+        return (
+            {"distance": on_arrays(self.distance, self.rank.device)} if own_distance and self.distance else {}
+        )

@@ -1,55 +1,56 @@
-"""Where training starts: at an earlier run's weights, or with the head fitted to the backbone."""
+"""Where training starts: with the head fitted to the backbone, and with a score to beat."""
 
-from pathlib import Path
-
+import numpy as np
+import torch
 from torch import Tensor
 
 from metriclab.console import say
-from metriclab.errors import InputError
+from metriclab.data.samples import encode, sample_of
+from metriclab.experiments.caching import Cached
 from metriclab.experiments.scoring import Scorer
-from metriclab.models.embedder import Embedder, Head
+from metriclab.mining.class_means import point_at_class_means
 from metriclab.models.heads import LinearHead
-from metriclab.runs.model import load_model
+from metriclab.training.best import Best, weights_of
 
 
-def inherit(model: Embedder, run: Path) -> bool:
-    """Give `model` the weights of a finished run. True if that run's head fits as well as its backbone."""
-    old = load_model(run)
-    head_fits = old.head.projection is not None and (old.head.width, old.head.dim) == (
-        model.head.width,
-        model.head.dim,
-    )
-    if old.encoder and model.encoder:
-        try:
-            model.encoder.network.load_state_dict(old.encoder.network.state_dict())
-        except RuntimeError:
-            spec = old.encoder.spec
-            raise InputError(
-                f"init_from: {run} has the backbone {spec.name} at {spec.preprocessing.size} px, which does "
-                "not fit this run's. Set backbone= and data.image_size= to match."
-            ) from None
-    elif (
-        old.encoder
-        or model.encoder
-        or old.head.width != model.head.width
-        or (old.head.projection and not head_fits)
-    ):
-        raise InputError(f"init_from: the model in {run} has other inputs or outputs than this run's.")
-    if head_fits:
-        model.head.load_state_dict(old.head.state_dict())
-    return head_fits
+def starting_point(cached: Cached, scorer: Scorer) -> Best:
+    """The model at step 0 or, if it has the shape that was asked for and scores no worse, the baseline."""
+    experiment = cached.experiment
+    if experiment.settings.head and not experiment.inherits_head:
+        _fit_head(experiment.settings.head, cached, scorer)
+    scores = scorer.validation_of(experiment.model.head)
+    if scores and scorer.baseline_fits and experiment.resolved.keep_start:
+        baseline = scorer.validation_of(scorer.baseline.head)
+        if baseline and baseline["map@r"] >= scores["map@r"]:
+            return Best(0, baseline, None)
+    return Best(0, scores, weights_of(cached.network))
 
 
-def fit_head(head: Head, kind: LinearHead, features: Tensor, labels: Tensor, scorer: Scorer) -> None:
-    """Start `head` as `kind` prescribes. Where that leaves a choice, validation makes it."""
+def _fit_head(kind: LinearHead, cached: Cached, scorer: Scorer) -> None:
+    """Start the head as `kind` prescribes. Where that leaves a choice, validation makes it."""
+    experiment, backbone, head = cached.experiment, cached.experiment.settings.backbone, cached.network.head
+    # The mean of a network that learns from scratch says nothing of what it will be.
+    learns_from_scratch = backbone is not None and backbone.from_scratch and not backbone.frozen
+    if kind.fit_images == 0 or (kind.fit_images and learns_from_scratch):
+        if kind.fit_images and type(kind) is not LinearHead:
+            say("The backbone learns from scratch, so the head starts as a random one.")
+        return
+    all_labels, proxies = encode(experiment.data.parts["train"].labels)[1], experiment.loss.proxies
+    rows = sample_of(all_labels, kind.fit_images)
+    if proxies is not None:  # each needs an image of its class
+        classes, firsts = np.unique(all_labels, return_index=True)
+        rows = np.union1d(rows, firsts[~np.isin(classes, all_labels[rows])])
+    features, labels = cached.features("train", rows), torch.from_numpy(all_labels[rows])
 
     def on_validation(start: tuple[str, dict[str, Tensor]]) -> float:
         head.load_state_dict(start[1])
         return (scorer.validation_of(head) or {})["map@r"]
 
-    starts = scorer.rank.first_does(lambda: list(kind.starts(head, features, labels)))
+    starts = cached.rank.first_does(lambda: list(kind.starts(head, features, labels)))
     setting, state = starts[0]
-    if len(starts) > 1 and scorer.splits.val is not None:
+    if len(starts) > 1 and "val" in experiment.data.parts:
         setting, state = max(starts, key=on_validation)
         say(f"Chosen on validation: {setting}.")
     head.load_state_dict(state)
+    if proxies is not None:  # or the first steps would chase random ones
+        point_at_class_means(proxies, head(features.to(cached.rank.device)), labels)

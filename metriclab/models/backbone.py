@@ -1,10 +1,9 @@
 """Which network a run starts from, with which weights, and how much of it trains."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from string import digits
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -12,7 +11,7 @@ from metriclab.data.decoding import REVISION
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
 from metriclab.models.embedder import Encoder, EncoderSpec
-from metriclab.models.networks import NETWORKS, Expected, Library, is_published
+from metriclab.models.networks import NETWORKS, Expected, Library, Network, is_published
 from metriclab.models.pooling import Pooling
 from metriclab.ranges import require_count, require_within
 
@@ -30,9 +29,10 @@ class Backbone:
     drop_tokens: float | Literal["auto"] = "auto"
     blend: float = 0.0
     freeze_batch_norm: bool | Literal["auto"] = "auto"
+    takes_images: ClassVar[bool] = True  # and nothing else
 
     def __post_init__(self) -> None:
-        NETWORKS[self.library].expects(self.name)
+        self._require_known()
         if self.weights and not Path(self.weights).expanduser().is_file():
             raise InputError(f"backbone.weights: there is no file {self.weights}.")
         if self.train_blocks not in (None, "auto"):
@@ -81,27 +81,14 @@ class Backbone:
             ) from error
         if self.weights:
             self._load_file(encoder, Path(self.weights).expanduser())
-        blocks, encoder.network.drop_tokens = self.settled(encoder)
-        if encoder.network.drop_tokens and encoder.network.cut is None:
-            raise InputError(
-                "backbone.drop_tokens needs one of timm's plain vision transformers, such as "
-                f"backbone=dinov2_small, and {self.name} is not one."
-            )
-        self._freeze(encoder, blocks)
         return encoder
 
-    def settled(self, encoder: Encoder) -> tuple[int | None, float]:
-        """`train_blocks` and `drop_tokens`, with a value for each `auto`.
+    def network(self, pooling: Pooling, size: int, download: bool = True) -> Network:
+        """The bare network, for inputs that are normalised already."""
+        return self.encoder(pooling, size, "squash", download).network
 
-        A pretrained transformer gains most of what it can from its last third, and from half of the patches.
-        """
-        adapts = encoder.network.cut is not None and not (self.frozen or self.from_scratch)
-        blocks, share, total = self.train_blocks, self.drop_tokens, len(_blocks(encoder.network.body))
-        if blocks == "auto":
-            blocks = math.ceil(total / 3) if adapts else None
-        if share == "auto":  # the early blocks suffer from the loss of patches
-            share = 0.5 if adapts and blocks and blocks <= total / 2 else 0.0
-        return blocks, share
+    def _require_known(self) -> None:
+        NETWORKS[self.library].expects(self.name)
 
     def _load_file(self, encoder: Encoder, path: Path) -> None:
         from timm.models import load_state_dict
@@ -123,11 +110,20 @@ class Backbone:
                 f"such as {extra[0]}. Set the backbone that they were trained in."
             )
 
-    def _freeze(self, encoder: Encoder, train_blocks: int | None) -> None:
+    def freeze(
+        self, encoder: Encoder, train_blocks: int | None, drop_tokens: float, batch_norm: bool
+    ) -> None:
+        """Fix all that comes before the last `train_blocks` blocks and, with `batch_norm`, every BatchNorm."""
+        if drop_tokens and encoder.network.cut is None:
+            raise InputError(
+                "backbone.drop_tokens needs one of timm's plain vision transformers, such as "
+                f"backbone=dinov2_small, and {self.name} is not one."
+            )
+        encoder.network.drop_tokens = drop_tokens
         parts = list(encoder.network.modules())
         fixed = parts if self.frozen else []
         if train_blocks:
-            blocks = _blocks(encoder.network.body)
+            blocks = blocks_of(encoder.network.body)
             if train_blocks > len(blocks):
                 raise InputError(
                     f"backbone.train_blocks={train_blocks}, but {self.name} has {len(blocks)} blocks."
@@ -135,7 +131,7 @@ class Backbone:
             fixed = parts[: parts.index(blocks[-train_blocks])]
             if encoder.network.cut is not None:
                 encoder.network.cut = len(blocks) - train_blocks
-        if self.freeze_batch_norm is True or (self.freeze_batch_norm == "auto" and not self.from_scratch):
+        if batch_norm:
             fixed = fixed + [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
         encoder.fixed = {name for name, part in encoder.network.named_modules() if part in fixed}
         for part in fixed:
@@ -155,12 +151,12 @@ def _left_over(body: nn.Module, unused: dict[str, Tensor]) -> list[str]:
     ]
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
+def blocks_of(module: nn.Module) -> list[nn.Module]:
     """A network's repeated units, in order: its numbered children that hold layers of their own."""
     found = []
     for name, child in module.named_children():
         if not name.isdigit() and not name.rpartition("_")[2].isdigit():
-            found += _blocks(child)
+            found += blocks_of(child)
         elif any(layer is not child and list(layer.parameters(recurse=False)) for layer in child.modules()):
             found.append(child)
     return found

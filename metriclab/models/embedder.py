@@ -1,5 +1,6 @@
 """The model: an encoder that gives pooled features, and a head that projects them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,8 +10,9 @@ from torch.nn.functional import normalize
 
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
-from metriclab.models.networks import NETWORKS, Library
+from metriclab.models.networks import NETWORKS, Library, Network
 from metriclab.models.pooling import Pooling, create_pooling, peaks
+from metriclab.models.shortcuts import shortcuts_for
 
 
 @dataclass(frozen=True)
@@ -31,24 +33,38 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: EncoderSpec, pretrained: bool = False) -> None:
+    def __init__(self, spec: EncoderSpec, pretrained: bool = False, network: Network | None = None) -> None:
+        """`network` is one of the user's own, in place of the one that `spec` names."""
         super().__init__()
-        self.spec = spec
+        self.spec, self.is_built_in = spec, network is None
         self.fixed: set[str] = set()  # names of the network's parts that stay in evaluation mode
         size = spec.preprocessing.size
-        self.network = NETWORKS[spec.library](spec.name, size, spec.pooling != "native", pretrained)
+        self.network = network or NETWORKS[spec.library](
+            spec.name, size, spec.pooling != "native", pretrained
+        ).to(memory_format=torch.channels_last)
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
-        self.to(memory_format=torch.channels_last).eval()
-        probe = self.probe(size, "data.image_size")
-        self.pooling = create_pooling(spec.pooling, probe.shape[-1])
-        self.width: int = self.pooling(probe).shape[1]
+        self._shortcuts: AbstractContextManager | None = None
+        self._add_pooling(spec.pooling, self.eval().probe(size, "data.image_size"))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """In place of images, it also takes the tokens that its `LowerHalf` gave for them."""
-        features = self.network.upper(inputs) if inputs.ndim == 3 else self.network(self.normalised(inputs))
+        features = self.features(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             return self.pooling(features.float())
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """Before the pooling. In place of images, it also takes the tokens that its `LowerHalf` gave for them."""
+        if inputs.ndim == 3:
+            return self.network.upper(inputs)
+        images, trains = self.normalised(inputs), self.training and torch.is_grad_enabled()
+        if trains and self._shortcuts is None and self.is_built_in and not torch.is_autocast_enabled("cpu"):
+            self._shortcuts = shortcuts_for(self.network, images[:1], len(images), images.dtype)
+        with self._shortcuts if trains and self._shortcuts and images.is_cpu else nullcontext():
+            return self.network(images)
+
+    def _add_pooling(self, pooling: Pooling, features: Tensor) -> None:
+        self.pooling = create_pooling(pooling, features.shape[-1])
+        self.width: int = self.pooling(features).shape[1]
 
     @torch.no_grad()
     def probe(self, size: int, setting: str) -> Tensor:
@@ -97,10 +113,7 @@ class Head(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         # Unit features make one learning rate right for backbones of any output scale.
         features = normalize(features.float() / peaks(features, dim=1), dim=1)
-        if self.projection is None:
-            return features
-        with torch.autocast(features.device.type, enabled=False):
-            return normalize(self.projection(features), dim=1)
+        return features if self.projection is None else normalize(self.projection(features), dim=1)
 
 
 class Embedder(nn.Module):
@@ -111,4 +124,6 @@ class Embedder(nn.Module):
         self.encoder, self.head = encoder, head
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(inputs if self.encoder is None else self.encoder(inputs))
+        features = inputs if self.encoder is None else self.encoder(inputs)
+        with torch.autocast(features.device.type, enabled=False):
+            return self.head(features)

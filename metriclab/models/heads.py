@@ -36,7 +36,7 @@ class LinearHead:
             raise InputError(f"head.fit_images must be 0 or more, or null for all, not {self.fit_images}.")
 
     def create(self, width: int) -> Head:
-        head = Head(width, min(width, 512) if self.dim == "auto" else self.dim)
+        head = Head(width, width if self.dim == "auto" else self.dim)
         if head.dim > width and not self.can_widen:
             raise InputError(f"head.dim={head.dim} cannot be fitted to features of only {width} dimensions.")
         assert head.projection is not None

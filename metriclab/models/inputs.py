@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from metriclab.data.transforms import Augmentation, Preprocessing
+from metriclab.errors import InputError
+from metriclab.models.seeding import generators_restored, seed_generators
 from metriclab.models.shortcuts import shortcuts_for
 
 # On a CPU, batches this small keep the activations in cache.
@@ -52,22 +54,48 @@ class Images:
     image: Callable[[int], Image]
     preprocessing: Preprocessing
     augmentation: Augmentation | None = None
+    transform: Callable[[Image], Any] | None = None  # the user's own, which comes before the augmentation
 
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:
-        if seeds is None or self.augmentation is None:
+        if seeds is None or not (self.augmentation or self.transform):
             with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # Pillow releases the GIL
                 each = threads.map if torch.get_num_threads() > 1 else map
                 pixels = list(each(lambda row: self.preprocessing(self.image(row)), rows))
         else:
-            pixels = [
-                self.augmentation(self.image(row), self.preprocessing, np.random.default_rng(seed))
-                for row, seed in zip(rows, seeds, strict=True)
-            ]
+            with generators_restored() if self.transform else nullcontext():
+                pixels = [
+                    self._augmented(self.image(row), seed) for row, seed in zip(rows, seeds, strict=True)
+                ]
         return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
+
+    def _augmented(self, image: Image, seed: Sequence[int]) -> np.ndarray:
+        if self.transform:
+            seed_generators(seed)
+            image = _as_image(self.transform(self.preprocessing.reduced(image)))
+        if self.augmentation is None:
+            return self.preprocessing(image)
+        return self.augmentation(image, self.preprocessing, np.random.default_rng(seed))
 
     @property
     def fit_in_cache(self) -> int:
         return _BATCH_PIXELS // self.preprocessing.size**2
+
+
+def _as_image(transformed: Any) -> Image:
+    from torchvision.transforms.v2.functional import to_pil_image
+
+    if isinstance(transformed, Tensor) and transformed.is_floating_point():
+        if not -1e-3 <= transformed.min() <= transformed.max() <= 1.001:
+            raise InputError(
+                "data.transform must leave pixels in 0..1. Take Normalize out: the model does that."
+            )
+        transformed = (255 * transformed).round().to(torch.uint8)
+    return transformed if isinstance(transformed, Image) else to_pil_image(transformed)
+
+
+def batch_size_for(inputs: Inputs, device: torch.device) -> int:
+    """How many of the inputs to embed at a time."""
+    return 4096 if isinstance(inputs, Vectors) else 32 if device.type == "cpu" else 256
 
 
 @torch.no_grad()
@@ -75,19 +103,27 @@ def infer(network: nn.Module, batch: Tensor, dtype: torch.dtype) -> Tensor:
     """One forward pass in evaluation mode, which leaves the network's mode as it was."""
     # Autocast's cache would hand these gradient-free copies of the weights to the training pass.
     cast = torch.autocast(batch.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-    with _evaluating(network), cast:
+    # By default, CUDA's "float32" convolutions round their inputs to TF32.
+    exact = (
+        torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
+        if batch.is_cuda
+        else nullcontext()
+    )
+    with _evaluating(network), cast, exact:
         return network(batch)
 
 
 @contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
-    if was_training := network.training:  # changing the mode visits every layer, which a query would notice
+    # Changing the mode visits every layer, which a query would notice. Layers that were frozen stay so.
+    training = [part for part in network.modules() if part.training] if network.training else []
+    if training:
         network.eval()
     try:
         yield
     finally:
-        if was_training:
-            network.train()
+        for part in training:
+            part.training = True
 
 
 def embed(
@@ -100,7 +136,9 @@ def embed(
 ) -> Tensor:
     """The network's output for one or more rows, on `device`."""
     batches = _in_turn(network, inputs, rows, device, dtype)
-    if isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32:
+    # The user's own network may not bear threads, or other memory layouts.
+    built_in = getattr(getattr(network, "encoder", network), "is_built_in", True)
+    if built_in and isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32:
         size = min(max(inputs.fit_in_cache, 2), 64)
         if len(rows) >= 2 * size * torch.get_num_threads():
             batches = _side_by_side(network, inputs, rows, size)
@@ -119,9 +157,10 @@ def embed(
 def _in_turn(
     network: nn.Module, inputs: Inputs, rows: np.ndarray, device: torch.device, dtype: torch.dtype
 ) -> Generator[Tensor, None, None]:
-    size = 4096 if isinstance(inputs, Vectors) else 32 if device.type == "cpu" else 256
+    size = batch_size_for(inputs, device)
     for start in range(0, len(rows), size):
-        yield infer(network, inputs.load(rows[start : start + size]).to(device, non_blocking=True), dtype)
+        batch = inputs.load(rows[start : start + size])
+        yield infer(network, batch.to(device, non_blocking=device.type == "cuda"), dtype)
 
 
 def _side_by_side(

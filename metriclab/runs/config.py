@@ -1,45 +1,36 @@
 """A run's config as plain data, and what in it decides the result."""
 
-import hashlib
 from collections.abc import Iterable
-from copy import copy
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-from metriclab.choices import BUILT_IN
+from metriclab import __version__
 
 Config = dict[str, Any]
 
+# What a stored config says about itself.
+RECORDS = ("config_dir", "choices", "overrides", "release", "resolved", "code")
 # Where and on what a run is carried out. The data's contents are compared through their fingerprint.
 _INCIDENTAL = (
-    *("run_dir", "config_dir", "choices", "overrides", "release", "logger", "data.root", "data.download"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.workers"),
-    *("trainer.log_every", "trainer.checkpoint_minutes"),
+    *RECORDS[:-1],
+    *("run_dir", "logger", "data.root", "data.image_root", "data.download", "evaluator.route"),
+    *(
+        f"trainer.{name}"
+        for name in ("accelerator", "devices", "num_nodes", "workers", "strategy", "profiler")
+    ),
+    *(f"trainer.{name}" for name in ("log_every", "checkpoint_minutes", "keep_checkpoint")),
 )
-NOTES = ("default_miner", "search")  # keys in a component's file that are not its arguments
-# Settings that earlier runs did not store, with the values that describe those runs.
-ADDED_SINCE: dict[str, Any] = {
-    "backbone.drop_tokens": 0.0,
-    "backbone.blend": 0.0,
-    "data.cache_tokens": False,
-    "data.train_images": None,
-    "data.train_size": None,
-    "data.detect_catch_all": True,
-    "data.set_aside": [],
-}
-_FOR_ALL_DATA = ("data.detect_catch_all", "data.set_aside")  # the others are for images
-
-
-def migrated(stored: Config) -> Config:
-    """A stored config, with the settings that were added after it was written."""
-    flat = flatten(stored)
-    on_images = "data.cache_features" in flat and stored.get("backbone")
-    for name, value in ADDED_SINCE.items():
-        if on_images or (name in _FOR_ALL_DATA and "data.split_seed" in flat):
-            section, key = name.split(".")
-            stored[section].setdefault(key, copy(value))
-    return stored
+NOTES = ("default_miner", "search", "_partial_", "_convert_")  # keys in a part's file that are no arguments
+FILLED_IN = (
+    "num_classes",
+    "embedding_dim",
+    "embedding_size",
+    "in_features",
+    "total_steps",
+    "T_max",
+    "step_size",
+)
+# What `auto` became follows from the machine or from other settings, so it is compared as `auto`.
+_DERIVED = (*FILLED_IN, "precision", "val_every", "freeze_batch_norm")
 
 
 def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
@@ -53,34 +44,33 @@ def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
 
 def decisive(config: Config) -> dict[str, Any]:
     """The settings that decide what is learned and how it is scored."""
+    derived = {name for name in config.get("resolved", ()) if name.rpartition(".")[2] in _DERIVED}
     return {
-        name: value
+        name: "auto" if name in derived else value
         for name, value in flatten(config).items()
-        if not _is_under(name, _INCIDENTAL) and not set(name.split(".")) & set(NOTES)
+        if value != {} and not _is_under(name, _INCIDENTAL) and set(name.split(".")).isdisjoint(NOTES)
     }
 
 
-@cache
-def release() -> str:
-    """A digest of metriclab's code and built-in configs. Unlike the version, it tells checkouts apart."""
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), *sorted(BUILT_IN.rglob("*.yaml"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+def diff(old: dict[str, Any], new: dict[str, Any], excused: Iterable[str] = ()) -> list[str]:
+    """A line for each setting that differs. One that is absent counts as null."""
+    return [
+        f"the code of {name.removeprefix('code.')}"
+        if name.startswith("code.")
+        else f"{name}: {old.get(name)} → {new.get(name)}"
+        for name in old | new
+        if str(old.get(name)) != str(new.get(name)) and old.get(name) != new.get(name) and name not in excused
+    ]
 
 
 def differences(stored: Config, now: Config) -> list[str]:
     """What the user has changed since `stored` was written."""
-    old, new = decisive(stored), decisive(now)
-    excused = changed_by_release(stored, now)
-    return [
-        f"{name}: {old.get(name)} → {new.get(name)}"
-        for name in old | new
-        if old.get(name) != new.get(name) and name not in excused
-    ]
+    return diff(decisive(stored), decisive(now), changed_by_release(stored, now))
 
 
 def changed_by_release(stored: Config, now: Config) -> set[str]:
     """The settings that differ although both commands ask the same of them: new ones, and new defaults."""
-    if stored.get("release") == release():
+    if stored.get("release") == __version__:
         return set()
     old, new = decisive(stored), decisive(now)
     retyped = {
@@ -89,7 +79,17 @@ def changed_by_release(stored: Config, now: Config) -> set[str]:
     }
     if "experiment" in retyped:  # it may set anything
         return set()
+    retyped |= {"code"} & stored.keys()
     return {name for name in old | new if old.get(name) != new.get(name) and not _is_under(name, retyped)}
+
+
+def with_values(node: Any, values: dict[str, Any], name: str = "") -> Any:
+    """`node` with other values for those of the dotted names that it has."""
+    if name in values:
+        return values[name]
+    if isinstance(node, dict):
+        return {key: with_values(value, values, f"{name}.{key}".lstrip(".")) for key, value in node.items()}
+    return node
 
 
 def with_stored_defaults(stored: Config, now: Config) -> Config:
@@ -98,16 +98,8 @@ def with_stored_defaults(stored: Config, now: Config) -> Config:
     Classes are never taken from `stored`: the folder may be someone else's, and `_target_` runs code.
     """
     old = decisive(stored)
-    kept = {name for name in changed_by_release(stored, now) & old.keys() if not name.endswith("_target_")}
-
-    def restored(node: Any, name: str) -> Any:
-        if name in kept:
-            return old[name]
-        if isinstance(node, dict):
-            return {key: restored(value, f"{name}.{key}".lstrip(".")) for key, value in node.items()}
-        return node
-
-    return restored(now, "")
+    changed = changed_by_release(stored, now) & old.keys()
+    return with_values(now, {name: old[name] for name in changed if "_target_" not in f"{name}{old[name]}"})
 
 
 def _is_under(name: str, keys: Iterable[str]) -> bool:

@@ -16,11 +16,10 @@ from metriclab.data.npz import write_npz
 from metriclab.data.samples import Samples
 from metriclab.data.splits import Splits
 from metriclab.errors import InputError
-from metriclab.runs.config import migrated
-from metriclab.runs.migrations import migrated_metrics
+from metriclab.runs.migrations import migrated_config, migrated_metrics
 from metriclab.storage import replacing, require_format
 
-FORMAT = 1
+FORMAT = 2
 
 
 def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
@@ -66,12 +65,12 @@ class RunFolder:
         """The resolved config, as plain data. Nothing in it is instantiated."""
         path = self.path / "config.yaml"
         try:
-            config = yaml.safe_load(path.read_bytes())
+            config = yaml.load(path.read_bytes(), yaml.CSafeLoader)
         except yaml.YAMLError as error:
             raise InputError(f"{path} is damaged: {' '.join(str(error).split())}") from error
         if not isinstance(config, dict):
             raise InputError(f"{path} is damaged: it holds no settings.")
-        return migrated(config)
+        return migrated_config(config)
 
     def record(self) -> dict[str, Any]:
         """`run.json`: the run's id, versions, and the fingerprint and sizes of its split."""
@@ -133,7 +132,10 @@ class RunFolder:
         if splits:
             self._write_json("split.json", _as_stored(splits), indent=None)
         with replacing(self.path / "config.yaml") as path:
-            path.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+            path.write_text(
+                yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True),
+                encoding="utf-8",
+            )
 
     def finish(self, metrics: dict[str, Any]) -> None:
         self._write_json("metrics.json", metrics)

@@ -1,6 +1,9 @@
 """What earlier releases stored or did, brought up to today's formats."""
 
-from collections.abc import Sequence
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,124 @@ import numpy as np
 from metriclab.data.copies import connected, first_alike, hashes
 from metriclab.data.holding_out import HoldOut, Trained, block, group_names
 from metriclab.data.samples import Samples, encode
+from metriclab.runs.config import Config, flatten
+
+# What runs of format 1 did, and new runs no longer do by default. A job added to their sweep does the same.
+AS_FORMAT_1 = {"keep_start": True, "data.revision": 1}
+_ADDED = {"data.detect_catch_all": True, "data.set_aside": [], "trainer.accumulate_grad_batches": 1}
+_ADDED |= {"module._target_": "metriclab.MetricModule", "scheduler.total_steps": "auto"}
+_ADDED_FOR_IMAGES = {"backbone.drop_tokens": 0.0, "backbone.blend": 0.0, "data.cache_tokens": False}
+_NULL = ("chunk_size", "trainer.max_epochs", "trainer.gradient_clip_val")
+_NULL_FOR_IMAGES = ("data.train_images", "data.train_size", "data.transform")
+
+
+def migrated_settings(old: dict[str, Any]) -> dict[str, Any]:
+    """Settings by dotted name, of a run or of a tuning study, as they are written today."""
+    if "optimizer.schedule" not in old:
+        return old
+    new = {
+        name: value for name, value in old.items() if name not in ("trainer._target_", "optimizer.schedule")
+    }
+    new["optimizer._target_"] = new["optimizer._target_"].replace(
+        "metriclab.training.optimizers", "torch.optim"
+    )
+    new["scheduler._target_"] = f"metriclab.training.schedules.{old['optimizer.schedule']}"
+    new["scheduler.warmup"] = old["optimizer.warmup"]
+    new["sampler._target_"] = "metriclab.samplers.ClassBalancedSampler"
+    if "miner.in_batch._target_" in old:  # the miner chose the batches
+        gone = (
+            "miner._target_",
+            "miner.in_batch.",
+            "miner.signature_loss.num_",
+            "miner.signature_loss.embedding_",
+        )
+        new = {name: value for name, value in new.items() if not name.startswith(gone)}
+        own = {
+            name: value for name, value in new.items() if name.startswith("miner.") and ".search" not in name
+        }
+        new |= {name.replace("miner", "sampler", 1): copy(value) for name, value in own.items()}
+        new["sampler._target_"] = "metriclab.samplers.StochasticClassSampler"
+    added = _ADDED | dict.fromkeys(_NULL)
+    if "data.cache_features" in old:
+        added |= _ADDED_FOR_IMAGES | dict.fromkeys(_NULL_FOR_IMAGES)
+    return new | {name: copy(value) for name, value in added.items() if name not in new}
+
+
+def migrated_config(stored: Config) -> Config:
+    """A run's config, as it is written today."""
+    if (old := flatten(stored)) is (settings := migrated_settings(old)):
+        return stored
+    settings |= {
+        name: value for name, value in AS_FORMAT_1.items() if "data.cache_features" in old or "." not in name
+    }
+    config: Config = {}
+    for name, value in settings.items():
+        node = config
+        for key in name.split(".")[:-1]:
+            node = node.setdefault(key, {})
+        node[name.rpartition(".")[2]] = value
+    sampler = "stochastic_class" if "sampler.lag" in settings else "class_balanced"
+    choices = {"sampler": sampler, "scheduler": old["optimizer.schedule"], "module": "default"}
+    if old.get("choices.evaluator") == "faiss":
+        choices["evaluator"] = "auto"
+    config["choices"] = config.get("choices", {}) | choices | dict.fromkeys(("distance", "callbacks"), "none")
+    return config
+
+
+def migrated_checkpoint(
+    old: dict[str, Any], batches_per_epoch: int, scheduler: Callable[..., Any] | None, baseline_fits: bool
+) -> dict[str, Any]:
+    """A checkpoint as Lightning's. Without `baseline_fits`, the baseline is no longer a model to keep."""
+    if old["format"] > 1:
+        return old
+    peaks = [group["peak_lr"] for group in old["optimizer"]["param_groups"]]
+    new = _empty_checkpoint(old["step"], batches_per_epoch, peaks, scheduler)
+    for ours, theirs in zip(
+        old["optimizer"]["param_groups"], new["optimizer_states"][0]["param_groups"], strict=True
+    ):
+        ours |= {name: theirs[name] for name in ("lr", "initial_lr") if name in theirs}
+
+    def renamed(weights: dict[str, Any]) -> dict[str, Any]:
+        return {re.sub(r"^network\.", "model.", name): value for name, value in weights.items()}
+
+    best = old["best"] if old["best"]["weights"] or baseline_fits else {}
+    return (
+        new
+        | {
+            "state_dict": renamed(old["state_dict"]),
+            "optimizer_states": [old["optimizer"]],
+            "callbacks": {"BestWeights": best, "Curves": {"rows": old["curves"]}},
+            "MetricDataModule": old["batches"] | {"position": old["step"]},
+        }
+        | ({"MixedPrecision": old["precision"]} if old["precision"] else {})
+    )
+
+
+def _empty_checkpoint(
+    steps: int, epoch: int, rates: list[float], scheduler: Callable[..., Any] | None
+) -> dict[str, Any]:
+    """Lightning's counters, and the scheduler's state, after `steps` steps of a module that does nothing."""
+    import torch
+    from pytorch_lightning import LightningModule, Trainer
+    from pytorch_lightning.plugins.environments import LightningEnvironment
+
+    class Empty(LightningModule):
+        def training_step(self, batch: Any) -> None:
+            pass
+
+        def configure_optimizers(self) -> Any:
+            optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": rate} for rate in rates])
+            return [optimizer], [{"scheduler": scheduler(optimizer), "interval": "step"}] if scheduler else []
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            if self.global_step == steps:
+                self.trainer.save_checkpoint(path)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, plugins = Path(folder, "empty.ckpt"), [LightningEnvironment()]
+        trainer = Trainer(accelerator="cpu", devices=1, max_steps=steps, barebones=True, plugins=plugins)  # type: ignore[arg-type]
+        trainer.fit(Empty(), range(epoch))
+        return torch.load(path, weights_only=True)
 
 
 def migrated_metrics(metrics: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:

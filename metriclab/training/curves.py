@@ -1,30 +1,75 @@
-"""The logged values, as a CSV file with one line for each logged step."""
+"""What was logged, as a CSV file with one line for each logged step."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
 
 from metriclab.storage import replacing
+from metriclab.training.steps import AfterStep, is_logged
+
+Row = dict[str, float]
+Listener = Callable[[Row], None]
 
 
-class Curves:
-    """The rows also go into the checkpoint, so a resumed run's file has no gaps and no repeats."""
+class Curves(AfterStep):
+    """The rows also go into the checkpoint. So, unlike a CSVLogger's, the file has no gaps and no repeats."""
 
-    def __init__(self, path: Path, rows: Iterable[dict[str, float]] = ()) -> None:
-        self.path, self.rows = path, list(rows)
-        self._rewrite()
+    def __init__(self, path: Path, listeners: Sequence[Listener] = ()) -> None:
+        self.path, self.listeners = path, listeners
+        self.rows: list[Row] = []
+        self.columns: list[str] = []
 
-    def add(self, row: dict[str, float]) -> None:
-        self.rows.append(row)
-        if row.keys() - self.columns:
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        if trainer.is_global_zero:
             self._rewrite()
-            return
-        with self.path.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self.columns).writerow(row)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:  # type: ignore[override]
+        if trainer.loggers and is_logged(trainer, trainer.global_step):
+            module.log("step", float(trainer.global_step))  # the loggers' axis would otherwise be one behind
+        super().on_train_batch_end(trainer, module, *args)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.loggers:
+            module.log("step", float(trainer.global_step))
+
+    def after_step(self, trainer: Trainer, module: Any, validated: bool) -> None:
+        logged = is_logged(trainer, trainer.global_step)
+        if trainer.is_global_zero and (logged or validated):
+            values = {
+                name: float(value)
+                for name, value in trainer.callback_metrics.items()
+                if (validated if name.startswith("val") else logged)
+            }
+            self.add(values | validation_row(trainer.global_step, module.scores if validated else None))
+
+    def add(self, row: Row) -> None:
+        if again := bool(self.rows and self.rows[-1]["step"] == row["step"]):
+            row = self.rows.pop() | row
+        self.rows.append(row)
+        if again or row.keys() - self.columns:
+            self._rewrite()
+        else:
+            with self.path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, self.columns).writerow(row)
+        for listener in self.listeners:
+            listener(row)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.rows = state_dict["rows"]
 
     def _rewrite(self) -> None:
-        self.columns = list(dict.fromkeys(["step", *(name for row in self.rows for name in row)]))
+        self.columns = ["step", *sorted({name for row in self.rows for name in row} - {"step"})]
         with replacing(self.path) as path, path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self.columns)
             writer.writeheader()
             writer.writerows(self.rows)
+
+
+def validation_row(step: int, scores: dict[str, Any] | None) -> Row:
+    return {"step": step} | {f"val/{name}": v for name, v in (scores or {}).items() if isinstance(v, float)}

@@ -1,53 +1,68 @@
 """Stops a run that has gone wrong, and says why."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from pytorch_lightning import Callback, Trainer
+from torch import Tensor
 
 from metriclab.errors import RunError
+from metriclab.training.steps import ends_step, is_logged, is_milestone
 
 PATIENCE = 5  # batches in a row; one unlucky batch is no reason to stop
-LEAST_SPREAD = 1e-4  # of a batch's unit embeddings around their mean
+LEAST_SPREAD = 1e-4  # of a batch's embeddings around their mean
 
 
-class Health:
-    def __init__(self, max_steps: int, needs_pairs: bool) -> None:
-        self.patience, self.needs_pairs = min(PATIENCE, max_steps), needs_pairs
-        self.unread: list[Tensor] = []  # these stay on their device between looks, which saves a sync a step
+class Health(Callback):
+    """Ends a fit of a `MetricModule` with a `RunError` on a NaN, a collapse, or batches without pairs."""
+
+    def __init__(self) -> None:
+        # By step. The values stay on their device until a logged step, which saves a sync on the others.
+        self.unread: list[tuple[int, Tensor, Tensor]] = []
         self.collapsed = self.pairless = 0
 
-    @torch.no_grad()
-    def note(self, loss: Tensor, embeddings: Tensor) -> None:
-        self.unread.append(
-            torch.stack([loss.float(), (embeddings - embeddings.mean(0)).square().sum(1).mean()])
-        )
-
-    def look(self, step: int) -> None:
-        """Judge the steps since the last look, which end with `step`."""
-        noted = torch.stack(self.unread).tolist() if self.unread else []
-        self.unread.clear()
-        for at, (loss, variance) in enumerate(noted, step - len(noted) + 1):
-            if not math.isfinite(loss + variance):
-                raise _not_finite("embeddings" if math.isfinite(loss) else "loss", at)
-            self.collapsed = self.collapsed + 1 if variance < LEAST_SPREAD**2 else 0
-            if self.collapsed >= self.patience:
-                raise _collapse(at - self.collapsed + 1)
-
-    def require_pairs(self, step: int, usable_anchors: float) -> None:
-        self.pairless = self.pairless + 1 if self.needs_pairs and not usable_anchors else 0
-        if self.pairless >= self.patience:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        stepped, step = ends_step(trainer, batch_idx), trainer.global_step
+        if module.last_batch and "loss" in outputs:
+            self.unread.append((step + (not stepped), outputs["loss"], module.last_batch.embeddings.detach()))
+        if not (stepped and is_logged(trainer, step)):
+            return
+        self.check(trainer, weights=is_milestone(trainer, step))
+        usable = trainer.callback_metrics.get("train/usable_anchors", 1)
+        self.pairless = self.pairless + 1 if module.loss.takes_miner and not usable else 0
+        if self.pairless >= _patience(trainer):
             raise RunError(
                 f"Up to step {step}, no image in a batch has had both a positive and a negative, so there is "
                 "nothing to learn from. Classes need two or more images; or use loss=normalized_softmax."
             )
 
-    def vouch(self, step: int, module: nn.Module) -> None:
-        """Check a state before it is scored or saved: the last update may be what broke it."""
-        self.look(step)
-        values = [*module.parameters(), *module.buffers()]
-        if not torch.stack([value.isfinite().all() for value in values]).all():
-            raise _not_finite("weights", step)
+    def check(self, trainer: Trainer, weights: bool = True) -> bool:
+        """Judge the steps since the last check, and the weights that the last may have broken.
+
+        Returns False while a collapse is suspected.
+        """
+        unread, self.unread = self.unread, []
+        values = [
+            torch.stack([loss.float(), points.var(0, correction=0).sum()]) for _, loss, points in unread
+        ]
+        for (step, *_), (loss, variance) in zip(unread, values and torch.stack(values).tolist(), strict=True):
+            if not math.isfinite(loss + variance):
+                raise _not_finite("embeddings" if math.isfinite(loss) else "loss", step)
+            self.collapsed = self.collapsed + 1 if variance < LEAST_SPREAD**2 else 0
+            if self.collapsed >= _patience(trainer):
+                raise _collapse(step - (self.collapsed - 1) // trainer.accumulate_grad_batches)
+        if weights:
+            state = [*trainer.lightning_module.parameters(), *trainer.lightning_module.buffers()]
+            if not torch.stack([value.isfinite().all() for value in state]).all():
+                raise _not_finite("weights", trainer.global_step)
+        return not self.collapsed
+
+
+def _patience(trainer: Trainer) -> int:
+    return min(PATIENCE, trainer.max_steps) if trainer.max_steps > 0 else PATIENCE
 
 
 def require_sound(embeddings: Tensor, step: int) -> Tensor:
@@ -81,12 +96,12 @@ def _all_equal(rows: Tensor) -> bool:
 def _collapse(step: int) -> RunError:
     return RunError(
         f"The embeddings had collapsed at step {step}: all images get the same one. The likely cause is too "
-        "high a rate, or miner=hardest: lower optimizer.lr or change the miner, in a new run_dir."
+        "high a learning rate, or miner=hardest: lower optimizer.lr or change the miner, in a new run_dir."
     )
 
 
 def _not_finite(what: str, step: int) -> RunError:
     return RunError(
-        f"The {what} became NaN or infinite at step {step}. The likely cause is too high a rate: lower "
-        "optimizer.lr or set trainer.precision=32, in a new run_dir."
+        f"The {what} became NaN or infinite at step {step}. The likely cause is too high a learning rate: "
+        "lower optimizer.lr or set trainer.precision=32, in a new run_dir."
     )

@@ -1,73 +1,34 @@
-"""The stream of training batches. The main process chooses rows; workers only decode and augment."""
+"""The stream of training batches. The main process chooses rows; workers only load and augment."""
 
 import gc
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from metriclab.data.batches import ClassBalancedBatches
 from metriclab.errors import InputError
-from metriclab.mining.stochastic_class import Embed
 from metriclab.models.inputs import Inputs
 from metriclab.training.ranks import Rank
 from metriclab.training.signals import STOPS
 
-
-class Sampler(Protocol):
-    """Chooses the batches. It may read the model through `embed`, and remember what it is shown."""
-
-    lag: int  # batch t is chosen after step t − lag
-
-    def start(self, embed: Embed) -> None:
-        """Called once, before the first step of a new run."""
-
-    def choose(self, step: int, embed: Embed) -> np.ndarray:
-        """Rows, n × batch size. The first line is trained on; any others are only embedded and observed."""
-
-    def observe(self, rows: np.ndarray, embeddings: Tensor) -> None: ...
-    def state_dict(self) -> dict[str, Tensor]: ...
-    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
-
-
-@dataclass
-class ClassBalancedSampler:
-    """Batches that depend only on the seed and the step."""
-
-    batches: ClassBalancedBatches
-    lag: int = 4
-
-    def choose(self, step: int, embed: Embed) -> np.ndarray:
-        return self.batches(step)[None]
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {}
-
-    def start(self, embed: Embed) -> None: ...
-    def observe(self, rows: np.ndarray, embeddings: Tensor) -> None: ...
-    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
-
-
-class Loaded(NamedTuple):
-    rows: np.ndarray  # the global batch, as the sampler chose it
-    inputs: tuple[Tensor, ...]  # this rank's share of each line
-
-
+# From a batch's number to its rows. docs/extending.md lists what else a sampler may have.
+Sampler = Callable[[int], Any]
 Request = tuple[np.ndarray, list[tuple[int, ...]]]  # rows, and the seed of each one's augmentation
+LAG = 4  # batches are chosen so far ahead, unless the sampler has a `lag` of its own
 
 
 @dataclass(frozen=True)
 class _Pieces(Dataset):
     inputs: Inputs
 
-    def __getitem__(self, request: Request | None) -> Tensor | Exception | None:
+    def __getitem__(self, request: Request | None) -> Any:
         try:
             return self.inputs.load(*request) if request else None
         except (InputError, OSError) as error:
@@ -75,35 +36,46 @@ class _Pieces(Dataset):
 
 
 class BatchStream:
-    """The batches of `steps`, the same for any number of workers and ranks."""
+    """Each pass gives this rank's share of the next `length` batches, whatever the number of workers.
+
+    It is no `DataLoader`, so Lightning leaves it alone on many devices, where its sampler would break the
+    batches' balance.
+    """
 
     def __init__(
-        self, inputs: Inputs, sampler: Sampler, embed: Embed, rank: Rank, seed: int, workers: int
+        self, inputs: Inputs, labels: np.ndarray, sampler: Sampler, length: int, seed: int, workers: int
     ) -> None:
-        self.inputs, self.sampler, self.embed, self.rank, self.seed = inputs, sampler, embed, rank, seed
-        self.workers = workers
-        self.steps = range(0)
-        self.chosen: dict[int, np.ndarray] = {}  # chosen, and not yet trained on
+        self.inputs, self.labels, self.sampler = inputs, labels, sampler
+        self.length, self.seed, self.workers = length, seed, workers
+        self.lag = getattr(sampler, "lag", LAG)
+        self.rank, self.model = Rank(torch.device("cpu")), nn.Module()  # until a Trainer is known
+        self.position = 0  # batches given, over all epochs and restarts
+        self.chosen: dict[int, np.ndarray] = {}  # chosen and not yet given: n × batch size
+        self.rows: Tensor | None = None  # this rank's, in the batch given last
         self._pieces: Iterator[Any] | None = None
 
     def __len__(self) -> int:  # without a length, Lightning would fetch a batch ahead of the lag
-        return len(self.steps)
+        return self.length
 
-    def __iter__(self) -> Iterator[Loaded]:
-        for step in self.steps:
-            for ahead in range(step, min(step + self.sampler.lag, self.steps.stop)):
+    def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
+        for _ in range(self.length):
+            for ahead in range(self.position, self.position + self.lag):
                 if ahead not in self.chosen:
-                    self.chosen[ahead] = self.sampler.choose(ahead, self.embed)
-            count = max(1, min(self.workers, self.chosen[step].shape[1] // self.rank.count))
-            if self._pieces is None:
-                self._pieces = self._load(count)
-            parts = []
-            for piece in islice((piece for piece in self._pieces if piece is not None), count):
-                if isinstance(piece, Exception):
-                    raise piece
-                parts.append(piece.to(self.rank.device, non_blocking=True))
-            rows = self.chosen.pop(step)
-            yield Loaded(rows, torch.cat(parts).chunk(len(rows)))
+                    self.chosen[ahead] = np.atleast_2d(np.asarray(self.sampler(ahead), np.int64))
+            lines = self.chosen[self.position]
+            inputs, *others = (self._next_line(lines.shape[1]) for _ in lines)
+            for rows, other in zip(lines[1:], others, strict=True):  # these are only shown to the sampler
+                self.observe(torch.from_numpy(rows), self.rank.infer(self.model, other))
+            own = self.chosen.pop(self.position)[0, self.rank.share(lines.shape[1])]
+            self.rows, self.position = torch.from_numpy(own), self.position + 1
+            self._seed(self.rank.index + 1)  # dropout differs by rank
+            yield inputs, torch.from_numpy(self.labels[own])
+
+    def observe(self, rows: Tensor | None, embeddings: Tensor) -> None:
+        """Show the sampler a batch of all ranks. What is drawn next, as by a miner, is the same on each."""
+        if rows is not None and hasattr(self.sampler, "observe"):
+            self.sampler.observe(rows.cpu().numpy(), embeddings.detach())
+        self._seed(0)
 
     def close(self) -> None:
         """End the workers. They ignore SIGTERM, so Python would wait for them for ever at exit."""
@@ -111,44 +83,80 @@ class BatchStream:
             self._pieces._shutdown_workers()  # type: ignore[attr-defined]
         self._pieces = None
 
-    def _load(self, count: int) -> Iterator[Any]:
-        """Each batch in `count` pieces, one a worker, so that a short lag still keeps all workers busy."""
-        pieces, requests = _Pieces(self.inputs), self._requests(count)
-        if not self.workers:
-            return map(pieces.__getitem__, requests)
-        loader = DataLoader(
-            pieces,
-            batch_size=None,
-            sampler=requests,
-            num_workers=count,
-            prefetch_factor=max(1, self.sampler.lag - 1),
-            pin_memory=self.rank.device.type == "cuda",
-            worker_init_fn=_leave_signals_to_parent,
-            # Under Python 3.14 and some launchers, each worker would otherwise import torch anew.
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
+    def state_dict(self) -> dict[str, Any]:
+        chosen = {number: torch.from_numpy(rows) for number, rows in self.chosen.items()}
+        sampler = getattr(self.sampler, "state_dict", dict)()
+        return {"position": self.position, "chosen": chosen, "sampler": sampler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.close()
+        self.position = state["position"]
+        self.chosen = {number: rows.numpy() for number, rows in state["chosen"].items()}
+        if state["sampler"]:
+            self.sampler.load_state_dict(state["sampler"])  # type: ignore[attr-defined]
+
+    def _seed(self, stream: int) -> None:
+        """Make what is drawn next a function of the seed and the batch, so no generator need be saved."""
+        seed = int(
+            np.random.SeedSequence([self.seed, max(self.position - 1, 0), stream, 2]).generate_state(1)[0]
         )
+        torch.default_generator.manual_seed(seed)
+        if self.rank.device.type != "cpu":
+            torch.get_device_module(self.rank.device).manual_seed(seed)
+
+    def _next_line(self, batch_size: int) -> Any:
+        """Each batch comes in one piece for each worker, so that a short lag still keeps them all busy."""
+        pieces = max(1, min(self.workers, batch_size // self.rank.count))
+        if self._pieces is None:
+            self._pieces = self._load(pieces)
+        parts = list(islice((piece for piece in self._pieces if piece is not None), pieces))
+        for error in (part for part in parts if isinstance(part, Exception)):
+            raise error
+        return _joined(parts, self.rank.device)
+
+    def _load(self, pieces: int) -> Iterator[Any]:
+        loadable, requests = _Pieces(self.inputs), self._requests(self.position, pieces)
+        if not self.workers:
+            return map(loadable.__getitem__, requests)
+        options = worker_options(pieces, self.rank.device) | {"prefetch_factor": max(1, self.lag - 1)}
+        loader = DataLoader(loadable, None, sampler=requests, generator=torch.Generator(), **options)
         gc.freeze()  # a forked worker would abort on collecting an earlier run's CUDA tensors
         try:
             return iter(loader)
         finally:
             gc.unfreeze()
 
-    def _requests(self, count: int) -> Iterator[Request | None]:
-        for step in self.steps:
-            if self.sampler.lag == 1:  # a DataLoader always asks ahead, but this batch is not chosen yet
-                yield from [None] * count
-            rows = self.chosen[step]
-            slots = np.arange(rows.size).reshape(rows.shape)[:, self.rank.share(rows.shape[1])].ravel()
-            for piece in np.array_split(slots, count):
-                yield rows.ravel()[piece], [(self.seed, step, slot, 1) for slot in piece.tolist()]
+    def _requests(self, start: int, pieces: int) -> Iterator[Request | None]:
+        for number in count(start):
+            while number not in self.chosen:  # a DataLoader always asks ahead
+                yield None
+            lines = self.chosen[number]
+            for slots in np.arange(lines.size).reshape(lines.shape)[:, self.rank.share(lines.shape[1])]:
+                for piece in np.array_split(slots, pieces) if pieces > 1 else [slots]:
+                    yield lines.ravel()[piece], [(self.seed, number, slot, 1) for slot in piece.tolist()]
 
-    def state_dict(self) -> dict[str, Any]:
-        chosen = {step: torch.from_numpy(rows) for step, rows in self.chosen.items()}
-        return {"chosen": chosen, "sampler": self.sampler.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.chosen = {step: rows.numpy() for step, rows in state["chosen"].items()}
-        self.sampler.load_state_dict(state["sampler"])
+def worker_options(workers: int, device: torch.device) -> dict[str, Any]:
+    """A `DataLoader`'s arguments for so many workers."""
+    return {
+        "num_workers": workers,
+        "pin_memory": bool(workers) and device.type == "cuda",
+        "worker_init_fn": _leave_signals_to_parent,
+        # Under Python 3.14 and some launchers, each worker would otherwise import torch anew.
+        "multiprocessing_context": "fork" if workers and sys.platform == "linux" else None,
+    }
+
+
+def _joined(parts: Sequence[Any], device: torch.device) -> Any:
+    """One batch from its pieces, which are tensors, or lists or dictionaries of them."""
+    if isinstance(first := parts[0], Tensor):
+        moved = [part.to(device, non_blocking=device.type == "cuda") for part in parts]
+        return torch.cat(moved) if len(moved) > 1 else moved[0]
+    if isinstance(first, Mapping):
+        return {key: _joined([part[key] for part in parts], device) for key in first}
+    if isinstance(first[0], str):
+        return [text for part in parts for text in part]
+    return [_joined(column, device) for column in zip(*parts, strict=True)]
 
 
 def _leave_signals_to_parent(worker: int) -> None:

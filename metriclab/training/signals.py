@@ -15,13 +15,15 @@ class HeldSignals:
     """Inside the `with` block, signals wait for `take`. Those never taken are delivered at its end."""
 
     def __enter__(self) -> Self:
-        in_main_thread = threading.current_thread() is threading.main_thread()
         self._waiting: list[int] = []
         self._interrupted: float | None = None
-        self._original: dict[int, Any] = {
-            stop: signal.signal(stop, self._note) for stop in STOPS if in_main_thread
-        }
+        self._original = self.install()
         return self
+
+    def install(self) -> dict[int, Any]:
+        """Take the signals over, from whoever has them now. Returns those handlers."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        return {stop: signal.signal(stop, self._note) for stop in STOPS if in_main_thread}
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         for stop, handler in self._original.items():

@@ -21,16 +21,20 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
 
     require_data(args)
-    config = compose_config(args.overrides, args.config_dir)
+    config = compose_config(args.overrides, args.config_dir, args.config_name)
     if args.cfg:
-        print_config(config)
+        print_config(config, args)
         return 0
 
-    from metriclab.experiments.dataset import describe
-    from metriclab.experiments.experiment import rehearse
-    from metriclab.experiments.recipe import Recipe
+    from metriclab.experiments.dataset import describe, read
+    from metriclab.experiments.experiment import build_experiment
+    from metriclab.experiments.settings import Settings
 
-    recipe = Recipe(config)
-    print(*recipe.checked[0].lines(), sep="\n")
-    print(*describe(rehearse(recipe).splits), "Training can start.", sep="\n")
+    source = read(settings := Settings.of(config))
+    print(*source.check.lines(), sep="\n")
+    print(
+        *describe(build_experiment(settings, source, download=False).data.splits),
+        "Training can start.",
+        sep="\n",
+    )
     return 0

@@ -27,18 +27,19 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.sweeps.planning import defines_sweep, plan
 
     require_data(args)
-    if args.multirun or defines_sweep(args.overrides, args.config_dir):
+    given = args.overrides, args.config_dir, args.config_name
+    if args.multirun or defines_sweep(*given):
         if args.cfg:
-            print_configs(plan(args.overrides, args.config_dir, "train", lambda job, draft: draft.resolve()))
+            print_configs(plan(*given, lambda job, draft: draft.resolve()), args)
         else:
             from metriclab.experiments.sweeps.grid import run_sweep
 
-            print_outcome(run_sweep(args.overrides, args.config_dir))
+            print_outcome(run_sweep(*given))
         return 0
 
-    config = compose_config(args.overrides, args.config_dir)
+    config = compose_config(*given)
     if args.cfg:
-        print_config(config)
+        print_config(config, args)
     else:
         from metriclab.experiments.run import run_experiment
 

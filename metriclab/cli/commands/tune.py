@@ -19,7 +19,7 @@ from metriclab.cli.sweeps import print_configs, print_outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_experiment_arguments(parser)
+    add_experiment_arguments(parser, primary="tune")
     parser.add_argument(
         "-m",
         "--multirun",
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.tuning.trials import as_words
 
     if args.cfg:
-        print_configs(plan_methods(*split_ranges(args.overrides, args.multirun), args.config_dir))
+        print_configs(plan_methods(*split_ranges(args.overrides, args.multirun), args.config_dir), args)
         return 0
 
     outcome, winners = run_tuning(args.overrides, args.config_dir, args.multirun)

@@ -101,6 +101,8 @@ class SweepFolder:
         given = {f"logger.{key}": label for key, label in labels.items() if logger.get(key, "") is None}
         config = draft.with_values({"run_dir": str(self.path / name)} | given | (values or {})).resolve()
         config.pop("tune", None)
+        if config["keep_start"] == "auto":  # or every job that went wrong would show the same score
+            config["keep_start"] = False
         return config | {
             "overrides": [item for item in config["overrides"] if not key_of(item).startswith("tune.")]
         }

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from metriclab.console import say, without_repeats
 from metriclab.errors import InputError
-from metriclab.experiments.recipe import Recipe
-from metriclab.experiments.run import folder_for, run_experiment
+from metriclab.experiments.code import with_code
+from metriclab.experiments.opening import folder_for
+from metriclab.experiments.run import run_experiment
+from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.experiments.sweeps.launching import Launcher, WorkerKilled, require_launcher, saying_to
 from metriclab.experiments.sweeps.planning import Job, plan
@@ -31,11 +33,11 @@ class Outcome:
         return sum(job.status == status for job in self.jobs)
 
 
-def run_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> Outcome:
+def run_sweep(overrides: Sequence[str], config_dir: Path | None = None, name: str = "train") -> Outcome:
     """What `metriclab train -m` does."""
     require_launcher(overrides)
-    jobs = plan(overrides, config_dir, "train", lambda job, draft: Recipe(draft.resolve()))
-    launcher, folder = Launcher.of(jobs, "train"), folder_of(jobs)
+    jobs = plan(overrides, config_dir, name, lambda job, draft: Settings.of(draft.resolve()))
+    launcher, folder = Launcher.of(jobs, name), folder_of(jobs)
     with folder.enrol(jobs, partial(_check_folder, folder)), without_repeats():
         waiting = [(job.name, job.draft) for job in jobs if job.draft and job.status == "pending"]
         # A job that takes its process down, as running out of memory can, must not block the rest for ever.
@@ -43,14 +45,19 @@ def run_sweep(overrides: Sequence[str], config_dir: Path | None = None) -> Outco
         announce(folder, jobs, "job")
         logged = launcher.side_by_side(len(waiting)) > 1
         tasks: dict[str, Callable[[], bool]] = {}
-        for number, (name, draft) in enumerate(waiting, 1):
-            config = folder.config_for(draft, name)
-            tasks[name] = partial(_run_job, folder, name, config, f"{number}/{len(waiting)}", logged)
+        for number, (job, draft) in enumerate(waiting, 1):
+            config = with_code(folder.config_for(draft, job))
+            tasks[job] = partial(_run_job, folder, job, config, f"{number}/{len(waiting)}", logged)
         return Outcome.of(folder, jobs, _run_past_kills(launcher, folder, tasks))
 
 
 def folder_of(jobs: Sequence[Job]) -> SweepFolder:
-    return SweepFolder.at(folder_for(next(job.draft for job in jobs if job.draft).resolve()["run_dir"]))
+    first, *others = (job.run_dir for job in jobs if job.draft)
+    if any(other != first for other in others):
+        raise InputError(
+            "A sweep has one run_dir, with a folder for each job in it. Leave what varies out of it."
+        )
+    return SweepFolder.at(folder_for(first))
 
 
 def announce(folder: SweepFolder, jobs: Sequence[Job], noun: str) -> None:
@@ -64,7 +71,7 @@ def _check_folder(folder: SweepFolder, job: Job) -> None:
     if not run.finished:
         job.status = "pending"
     if job.draft and job.status == "pending" and run.configured:
-        config = job.draft.resolve()
+        config = with_code(folder.config_for(job.draft, job.name))
         # The stored config has a number for each `auto`; the run itself compares those.
         unsettled = tuple(f"{key}: " for key, value in flatten(config).items() if value == "auto")
         if changes := [line for line in differences(run.config(), config) if not line.startswith(unsettled)]:
@@ -90,6 +97,10 @@ def _run_past_kills(
 
 def _run_job(folder: SweepFolder, name: str, config: Config, position: str, logged: bool) -> bool:
     def work() -> None:
+        if with_code(config)["code"] != config["code"]:
+            raise InputError(
+                "Your code has changed since the sweep began. Undo that, or choose another run_dir."
+            )
         with saying_to(folder.path / ".logs" / f"{name}.log" if logged else None):
             run_experiment(config)
         folder.mark(name, "finished")

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from metriclab.choices import config_groups
 from metriclab.errors import InputError
+from metriclab.experiments.code import with_code
 from metriclab.experiments.config import Draft, PairingError, compose_draft, compose_hydra
 from metriclab.experiments.overrides import grid, key_of, values_of
 
@@ -28,15 +29,16 @@ class Job:
     reason: str | None = None
     digest: str = ""  # of its config, by which a later and larger grid knows it again
     typed: list[str] = field(default_factory=list)  # all its overrides
+    run_dir: str | None = None  # of its sweep
     draft: Draft | None = None  # None if it is skipped
 
 
-def defines_sweep(overrides: Sequence[str], config_dir: Path | None) -> bool:
+def defines_sweep(overrides: Sequence[str], config_dir: Path | None, name: str = "train") -> bool:
     """Whether an experiment file or an override asks for a sweep, as `-m` would."""
     keys = [key_of(override) for override in overrides]
-    if not any(key == "experiment" or key.startswith("hydra") for key in keys):
+    if name == "train" and not any(key == "experiment" or key.startswith("hydra") for key in keys):
         return False
-    if hydra_settings(overrides, config_dir, "train").hydra.mode == RunMode.MULTIRUN:
+    if hydra_settings(overrides, config_dir, name).hydra.mode == RunMode.MULTIRUN:
         return True
     if unused := [key for key in keys if key.startswith("hydra") and key != "hydra.mode"]:
         raise InputError(f"{unused[0]} is for sweeps. Add -m.")
@@ -68,7 +70,7 @@ def plan(
     for typed in points:
         varying = [item for item in typed if item not in shared]
         # A seed that is typed is always in the name, so that a later command can add another.
-        named = [item for item in typed if item in varying or (key_of(item), name) == ("seed", "train")]
+        named = [item for item in typed if item in varying or (key_of(item) == "seed" and name != "tune")]
         jobs.append(job := Job(folder_name(named), varying, typed=typed))
         try:
             job.draft = _draft(typed, compose)
@@ -82,7 +84,12 @@ def plan(
             raise InputError(
                 f"{error} (In the job {' '.join(varying)}.)" if varying else str(error)
             ) from error
-        config = job.draft.resolve()
+        config = with_code(job.draft.resolve())
+        job.run_dir = (
+            config["run_dir"]
+            if "${now:" not in str(job.draft.settings["run_dir"])
+            else next((each.run_dir for each in jobs if each.run_dir), config["run_dir"])
+        )
         job.name = job.name or folder_name([f"loss={config['choices']['loss']}"])
         job.digest = _hash(
             json.dumps(config | {"run_dir": None, "overrides": None}, sort_keys=True, default=str)

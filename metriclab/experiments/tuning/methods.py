@@ -13,8 +13,8 @@ from metriclab.errors import InputError, unknown
 from metriclab.experiments.components import take
 from metriclab.experiments.config import Draft
 from metriclab.experiments.overrides import key_of
-from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.run import run_experiment
+from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.experiments.sweeps.grid import Outcome, announce, folder_of
 from metriclab.experiments.sweeps.launching import Launcher, require_launcher, saying_to
@@ -81,7 +81,7 @@ def run_tuning(
 def plan_methods(overrides: Sequence[str], ranges: dict[str, Any], config_dir: Path | None) -> list[Job]:
     def check(job: Job, draft: Draft) -> None:
         config = draft.resolve()
-        Recipe(config)
+        Settings.of(config)
         _settings(config)
         for key in map(key_of, job.overrides):
             if key == "seed" or key.startswith("tune."):

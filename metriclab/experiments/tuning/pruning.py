@@ -27,10 +27,10 @@ class Pruner:
     folds: int
 
     def __call__(self, row: dict[str, float]) -> None:
-        if "val/map@r" not in row:
+        if "val/map@r" not in row or not row["step"]:  # the start is the same for every trial
             return
         # The curves go back to before a resume. The sum only ever grows, and ends as the trial's score.
-        best = max(each.get("val/map@r", 0.0) for each in [*self.folder.curves(), row])
+        best = max(each.get("val/map@r", 0.0) for each in [*self.folder.curves(), row] if each["step"])
         step, steps = int(row["step"]), self.folder.config()["trainer"]["max_steps"]
         with warnings.catch_warnings(action="ignore"):  # a resumed run reports some steps again
             self.trial.report(

@@ -7,27 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-import torch
 from filelock import BaseFileLock, FileLock, Timeout
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
+from metriclab.experiments.code import with_code
 from metriclab.experiments.config import Draft
-from metriclab.experiments.experiment import Experiment
-from metriclab.experiments.recipe import Recipe
+from metriclab.experiments.experiment import build_experiment
+from metriclab.experiments.opening import as_started
 from metriclab.experiments.run import run_experiment
+from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder, explain
 from metriclab.experiments.sweeps.launching import saying_to
 from metriclab.experiments.tuning.pruning import Pruner, median_rule
 from metriclab.experiments.tuning.spaces import Range, Space
 from metriclab.ranges import require_within
 from metriclab.reports.naming import as_typed
-from metriclab.runs.config import ADDED_SINCE, Config, decisive, flatten
+from metriclab.runs.config import Config, decisive, diff, flatten
 from metriclab.runs.folder import RunFolder
+from metriclab.runs.migrations import AS_FORMAT_1, migrated_settings
 from metriclab.spreadsheets import write_csv
-from metriclab.training.ranks import Rank
 
 RANDOM_TRIALS = 5  # before the sampler starts to follow the scores
 _STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
@@ -110,11 +111,10 @@ class Search:
 
     def _prepare(self) -> tuple[Space, dict[str, Any], str]:
         """The whole space, the first trial's values, and the data's fingerprint. Bad data costs no trial."""
-        recipe = Recipe(self._config(0, {}, self.settings.folds - 1))
-        experiment = Experiment(recipe, Rank(torch.device("cpu")))
-        if experiment.splits.val is None:
+        experiment = build_experiment(Settings.of(as_started(self._config(0, {}, self.settings.folds - 1))))
+        if experiment.data.splits.val is None:
             raise InputError("Tuning chooses on validation, so data.val_fraction must be above 0.")
-        usual, space, factor = flatten(experiment.settled_config()), self.space, self.settings.lr_factor
+        usual, space, factor = flatten(experiment.resolved.config), self.space, self.settings.lr_factor
         if self.searches_rate and factor > 1 and (rate := usual["optimizer.lr"]):
             space = space | {"optimizer.lr": Range(rate / factor, rate * factor, log=True)}
         if not space:
@@ -124,7 +124,7 @@ class Search:
         # The rate is drawn first, so that all methods try the same rates in their random trials.
         space = dict(sorted(space.items(), key=lambda item: item[0] != "optimizer.lr"))
         start = {name: usual[name] for name, dimension in space.items() if usual[name] in dimension}
-        return space, start, experiment.splits.fingerprint()
+        return space, start, experiment.data.splits.fingerprint()
 
     def _claim(
         self, study: optuna.Study, storage: JournalStorage
@@ -165,7 +165,7 @@ class Search:
             trial.set_user_attr("reason", reason := explain(error))
             state, verdict = TrialState.FAIL, f"failed ({reason.splitlines()[0]})"
         trial.study.tell(trial, score, state)
-        for pattern in ("*/*.ckpt", "*/*.safetensors", "*/*.npz", "*/*.zip"):
+        for pattern in ("*/*.ckpt", "*/*.safetensors", "*/*.npz", "*/*.onnx"):
             for path in folder.glob(pattern):
                 path.unlink()
         say(f"{self.name}  trial {trial.number}  {as_words(values)}  {verdict}")
@@ -186,7 +186,7 @@ class Search:
 
     def _terms(self) -> dict[str, str]:
         """All that must stay the same for the trials to be comparable."""
-        config = self.draft.resolve()
+        config = with_code(self.draft.resolve())
         del config["score_test"]
         config["tune"] = {name: config["tune"][name] for name in ("folds", "lr_factor")}
         searched = {name: "searched" for name in ["optimizer.lr"] if self.searches_rate} | self.space
@@ -195,14 +195,12 @@ class Search:
     def _require_same(self, study: optuna.Study, terms: dict[str, str]) -> None:
         if "terms" not in study.user_attrs and "the data" in terms:
             study.set_user_attr("terms", terms)
-        added = {name: str(value) for name, value in ADDED_SINCE.items() if name in terms}
-        before = added | study.user_attrs.get("terms", terms)
-        now = {"the data": before.get("the data")} | terms
-        if changes := [
-            f"{name}: {before.get(name)} → {now.get(name)}"
-            for name in before | now
-            if before.get(name) != now.get(name)
-        ]:
+        stored = study.user_attrs.get("terms", terms)
+        before = migrated_settings(stored)
+        unknown = [name for name in terms if name in AS_FORMAT_1 or name.startswith("code.")] * (
+            before is not stored
+        )
+        if changes := diff(before, {"the data": before.get("the data")} | terms, unknown):
             raise InputError(
                 f"{self.path} holds a search that differs from this one in {'; '.join(changes)}. "
                 "Choose another run_dir."

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from metriclab.console import console
-from metriclab.data.batches import ClassBalancedBatches
+from metriclab.samplers.class_balanced import ClassBalancedSampler
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
 from metriclab.heap import memory_reused
@@ -72,7 +72,7 @@ def ours(
 def theirs(name: str, size: int, folder: Path, batch: int, tuned: bool, steps: int, lap: int) -> tuple:
     """The arguments of `peers.train`."""
     labels = np.unique([path.parent.name for path in folder.glob("*/*")], return_inverse=True)[1]
-    choose, trainer = ClassBalancedBatches(np.sort(labels), batch, 4, seed=0), TrainerSettings()
+    choose, trainer = ClassBalancedSampler(np.sort(labels), batch, 4, seed=0), TrainerSettings()
     bf16 = tuned and compute_dtype("auto", torch.device(trainer.device_type)) == torch.bfloat16
     batches = [choose(step).tolist() for step in range(steps)]
     return name, size, folder, batches, tuned, bf16, trainer.loader_workers, lap

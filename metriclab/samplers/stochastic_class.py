@@ -1,6 +1,7 @@
 """Stochastic class-based hard example mining (Suh, Han, Kim and Lee, CVPR 2019)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from metriclab.data.batches import filled
 from metriclab.errors import InputError
+from metriclab.losses import Loss, NormalizedSoftmaxLoss, WeightedSum
 from metriclab.mining.class_means import point_at_class_means
 from metriclab.ranges import require_choice
+from metriclab.samplers.class_balanced import filled
 
-Embed = Callable[[np.ndarray], Tensor]  # training rows to their unit embeddings, under the current model
+Embed = Callable[[np.ndarray], Tensor]  # training rows to their embeddings, under the current model
+_SIGNATURE_LOSS = partial(NormalizedSoftmaxLoss, scale=20.0)
 
 
 def closest_first(anchors: Tensor, candidates: Tensor) -> np.ndarray:
@@ -35,46 +38,77 @@ class StochasticClassSampler:
     image's latest embedding stands in: every trained batch updates the bank for free, and every
     `refresh_every` steps one batch of the stalest images is embedded again.
 
-    Batch t is chosen from the model after step t − `lag`, so that workers can decode it meanwhile.
+    Pass the class, or a `functools.partial` of it, as `MetricDataModule`'s `sampler`.
+
+    Args:
+        labels: The training set's class numbers.
+        batch_size: Over all devices.
+        per_class: η.
+        seed: For the draws.
+        features: "bank" or "fresh".
+        alphas: The choices for α.
+        beta: The instance pool's size, or None for no cut.
+        refresh_every: Steps between refreshes of the bank.
+        lag: Batch t is chosen from the model after step t − `lag`, so that workers can load it meanwhile.
+        signature_loss: Makes the loss that learns the signatures, from the numbers of classes and dimensions.
+            The default is a normalized softmax at scale 20. The proxies of a loss that has some serve instead.
+        signature_weight: Its weight beside the main loss.
     """
 
     def __init__(
         self,
         labels: np.ndarray,
         batch_size: int,
-        seed: int,
-        signatures: Tensor,
-        features: Literal["bank", "fresh"] = "bank",
         per_class: int = 4,
+        seed: int = 0,
+        features: Literal["bank", "fresh"] = "bank",
         alphas: Sequence[int] = (3, 4, 5),
         beta: float | None = 5.0,
         refresh_every: int = 5,
         lag: int = 2,
+        signature_loss: Callable[[int, int], Loss] = _SIGNATURE_LOSS,
+        signature_weight: float = 0.1,
     ) -> None:
         sizes = np.bincount(labels)
-        require_choice("miner.features", features, ("bank", "fresh"))
+        require_choice("features", features, ("bank", "fresh"))
         if not 1 <= per_class <= batch_size // 2:
-            raise InputError(f"miner.per_class must be from 1 to half of batch_size, not {per_class}.")
+            raise InputError(
+                f"The sampler's per_class must be from 1 to half of batch_size, not {per_class}."
+            )
         if min([*alphas, 1 if beta is None else beta, refresh_every, lag]) < 1 or not alphas:
-            raise InputError("miner.alphas, miner.beta, miner.refresh_every and miner.lag must be 1 or more.")
-        self.labels, self.sizes, self.signatures = labels, sizes, signatures
+            raise InputError("The sampler's alphas, beta, refresh_every and lag must be 1 or more.")
+        self.labels, self.sizes = labels, sizes
         self.members = np.split(np.argsort(labels, kind="stable"), sizes.cumsum()[:-1])
         self.anchor_classes = np.flatnonzero(sizes >= min(2, sizes.max()))  # an anchor needs a positive
         self.batch_size, self.seed, self.features, self.per_class = batch_size, seed, features, per_class
         self.alphas, self.beta, self.refresh_every, self.lag = tuple(alphas), beta, refresh_every, lag
+        self.signature_loss, self.signature_weight = signature_loss, signature_weight
         self.bank = torch.empty(0)
         self.last_chosen = np.full(len(labels), -1)
 
-    def start(self, embed: Embed) -> None:
-        """Fill the bank, and start each signature at its class's mean: random ones would mine at random."""
-        embeddings = embed(np.arange(len(self.labels)))
-        point_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
-        if self.features == "bank":
-            self.bank = embeddings
+    def connect(self, embed: Embed, loss: Loss) -> Loss:
+        """Take a way to embed training rows, and return the loss to train with: one that has signatures."""
+        self.embed = lambda rows: normalize(embed(rows).float())
+        if loss.proxies is None:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(self.seed)
+                term = self.signature_loss(len(self.sizes), embed(np.arange(1)).shape[1])
+            loss = WeightedSum({"main": loss, "signature": term}, {"signature": self.signature_weight})
+        assert loss.proxies is not None
+        self.signatures = loss.proxies
+        return loss
 
     @torch.no_grad()
-    def choose(self, step: int, embed: Embed) -> np.ndarray:
-        look = embed if self.features == "fresh" else lambda rows: self.bank[torch.from_numpy(rows)]
+    def __call__(self, step: int) -> np.ndarray:
+        """The batch's rows and, when the bank is due, a second line of rows to embed and `observe`."""
+        if (
+            self.last_chosen.max() < 0
+        ):  # signatures start at their class means: random ones would mine at random
+            embeddings = self.embed(np.arange(len(self.labels)))
+            point_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
+            self.bank = embeddings if self.features == "bank" else self.bank
+        self.bank = self.bank.to(self.signatures.device)
+        look = self.embed if self.features == "fresh" else lambda rows: self.bank[torch.from_numpy(rows)]
         random = np.random.default_rng([self.seed, step])
         anchor_class = random.choice(self.anchor_classes)
         anchors = random.permutation(self.members[anchor_class])[: self.per_class]
@@ -93,7 +127,7 @@ class StochasticClassSampler:
         return np.stack([batch, stalest])
 
     def class_pool(self, anchors: Tensor, anchor_class: int, alpha: int, room: int) -> np.ndarray:
-        order = closest_first(anchors, normalize(self.signatures.float()))
+        order = closest_first(anchors, normalize(self.signatures[: len(self.sizes)].float()))
         order = order[order != anchor_class]
         to_fill_the_batch = int(np.searchsorted(self.sizes[order].cumsum(), room)) + 1
         return order[: max(alpha * (self.batch_size // self.per_class - 1), to_fill_the_batch)]
@@ -107,10 +141,10 @@ class StochasticClassSampler:
     def observe(self, rows: np.ndarray, embeddings: Tensor) -> None:
         if self.features == "bank":
             rows, first = np.unique(rows, return_index=True)  # writing one row twice is a race
-            self.bank[torch.from_numpy(rows)] = embeddings.detach()[torch.from_numpy(first)]
+            self.bank[torch.from_numpy(rows)] = normalize(embeddings[torch.from_numpy(first)].float())
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"bank": self.bank, "last_chosen": torch.from_numpy(self.last_chosen)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.bank, self.last_chosen = state["bank"].to(self.signatures.device), state["last_chosen"].numpy()
+        self.bank, self.last_chosen = state["bank"], state["last_chosen"].numpy()

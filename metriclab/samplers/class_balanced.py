@@ -14,7 +14,7 @@ from metriclab.errors import InputError
 _SHUFFLE_ROUNDS = np.arange(12, dtype=np.uint64)[:, None]
 
 
-class ClassBalancedBatches:
+class ClassBalancedSampler:
     """`batches(step)` gives `batch_size` rows, `per_class` from each class in the batch.
 
     No row comes twice in a batch unless there are fewer rows than `batch_size`. A smaller class gives what it

@@ -1,0 +1,1 @@
+# No callbacks beside those that every run has.

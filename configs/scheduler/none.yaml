@@ -1,0 +1,1 @@
+# No scheduler, and so no warm-up.

@@ -1,0 +1,92 @@
+"""What stands for the user's own code and objects in a stored config, so that an edit is a difference."""
+
+import ast
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import cache_from_source
+from pathlib import Path
+from typing import Any
+
+from metriclab.runs.config import Config, decisive
+
+_INSTALLED = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
+_digests: dict[str, str] = {}  # of each module, when it was last seen
+
+
+def with_code(config: Config) -> Config:
+    """`config` with a digest of each of the user's modules that a `_target_` names, and that those import."""
+    folders = [*sys.path, config["config_dir"] or ".", "."]
+    code: dict[str, str] = {}
+    for target in re.findall(r"_target_': '([\w.]+)'", repr(decisive(described(config)))):
+        _add_modules(target, folders, code)
+    if stale := [name for name, digest in code.items() if _digests.setdefault(name, digest) != digest]:
+        for name in stale:  # so that the code which runs is the code which is recorded
+            Path(getattr(sys.modules.get(name), "__cached__", None) or cache_from_source(name)).unlink(
+                missing_ok=True
+            )
+        for name in code:
+            sys.modules.pop(name, None)
+        _digests.update(code)
+        importlib.invalidate_caches()
+    return config | {"code": code}
+
+
+def described(node: Any) -> Any:
+    """A config as plain data. An object becomes its class, its plain attributes and a digest of the rest."""
+    if isinstance(node, dict):
+        return {key: described(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [described(value) for value in node]
+    if type(node) in (str, int, float, bool, type(None)):
+        return node
+    kind = node.func if isinstance(node, partial) else node if hasattr(node, "__qualname__") else type(node)
+    own = (
+        node.keywords
+        if isinstance(node, partial)
+        else getattr(node, "__dict__", {})
+        if kind is not node
+        else {}
+    )
+    plain = {key: value for key, value in own.items() if type(value) in (str, int, float) and key[0] != "_"}
+    text = re.sub(r" at 0x\w+", "", repr(node))
+    with suppress(OSError, TypeError):  # there is no source for a class that was typed in
+        text += "" if kind.__module__.startswith(("torch", "timm", "metriclab")) else inspect.getsource(kind)
+    return {"_target_": f"{kind.__module__}:{kind.__qualname__}", **plain, "digest": _digest(text)}
+
+
+def _add_modules(dotted: str, folders: list[str], code: dict[str, str]) -> None:
+    """Add the modules along a dotted name, without importing them."""
+    name, places = "", folders
+    for part in dotted.split("."):
+        name = f"{name}.{part}".lstrip(".")
+        spec = None if name == "metriclab" or not places else PathFinder.find_spec(part, places)
+        if spec is None or (spec.origin or "").startswith(_INSTALLED):
+            return
+        places = list(spec.submodule_search_locations or ())
+        if name not in code and (spec.origin or "").endswith(".py"):
+            with suppress(SyntaxError):  # the import will report it
+                tree = ast.parse(Path(str(spec.origin)).read_bytes())
+                code[name] = _digest(ast.unparse(tree))  # comments and layout change nothing
+                for imported in _imports(tree, name if places else name.rpartition(".")[0]):
+                    _add_modules(imported, folders, code)
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            yield from (".".join(filter(None, (base, node.module, alias.name))) for alias in node.names)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]

@@ -1,0 +1,80 @@
+"""Between torch's data sets, which give one item at a time, and `Inputs`, which give a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, default_collate
+
+from metriclab.data.samples import encode
+from metriclab.errors import InputError
+from metriclab.models.inputs import Inputs
+from metriclab.models.seeding import generators_restored, seed_generators
+
+
+class Labelled(Dataset):
+    """`inputs` as a data set of `(input, class number)`, which loads a whole batch at once."""
+
+    def __init__(self, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None = None) -> None:
+        self.inputs, self.labels, self.groups = inputs, encode(labels)[1], groups
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        return self.inputs.load(np.array([row]))[0], int(self.labels[row])
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        return self.inputs.load(np.array(rows)), torch.from_numpy(self.labels[rows])
+
+    @staticmethod
+    def collate(batch: Any) -> Any:
+        return batch
+
+
+@dataclass(frozen=True)
+class Items:
+    """The inputs of any data set of `(input, label)`. Its random transforms follow each row's seed."""
+
+    dataset: Dataset
+
+    def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Any:
+        inputs = []
+        with generators_restored():
+            for row, seed in zip(rows.tolist(), rows[:, None] if seeds is None else seeds, strict=True):
+                seed_generators(seed)
+                inputs.append(_pair(self.dataset[row])[0])
+        try:
+            return default_collate(inputs)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(
+                f"The data set's inputs cannot be stacked ({error}). Give it a transform that ends in tensors "
+                "of one shape."
+            ) from error
+
+
+def labels_of(dataset: Any) -> np.ndarray:
+    """Each row's label, without loading the inputs if the data set lists them."""
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
+        raise InputError(f"Give a map-style data set with rows in it, not this {type(dataset).__name__}.")
+    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
+        return labels_of(dataset.dataset)[np.asarray(dataset.indices)]
+    labels = getattr(dataset, "targets", getattr(dataset, "labels", None))
+    if labels is None or len(labels) != len(dataset):
+        with generators_restored():
+            labels = [_pair(dataset[row])[1] for row in range(len(dataset))]
+    elif relabel := getattr(dataset, "target_transform", None):
+        labels = [relabel(label) for label in labels]
+    if (labels := np.asarray(labels)).shape[1:] not in ((), (1,)):
+        raise InputError(f"Each row needs one label, and these have shape {labels.shape[1:]}.")
+    return labels.ravel()
+
+
+def _pair(item: Any) -> Sequence[Any]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
+        raise InputError(f"A data set must give (input, label), and this one gives {found}.")
+    return item

@@ -1,0 +1,108 @@
+"""A network of the user's own: any module from inputs to features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from metriclab.data.decoding import REVISION
+from metriclab.data.transforms import Preprocessing
+from metriclab.errors import InputError
+from metriclab.models.backbone import Backbone
+from metriclab.models.embedder import Encoder, EncoderSpec
+from metriclab.models.networks import Expected, Network
+from metriclab.models.pooling import Pooling
+
+OPTIONS = ("pretrained", "frozen", "train_blocks", "blend", "freeze_batch_norm")  # of any backbone
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+class OwnNetwork(Network):
+    """`body` gives N × C features or, to be pooled, N × C × H × W or N × positions × C."""
+
+    def __init__(self, body: nn.Module, local: bool) -> None:
+        super().__init__("", 0, local, False)
+        self.body = body
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        features = self.body(inputs.contiguous())  # as code that calls `view` expects
+        if not isinstance(features, Tensor) or features.ndim not in (2, 3, 4):
+            raise InputError(f"The backbone must return one tensor of N × D features, not {features!r:.60}.")
+        if features.ndim == 2 and self.local:
+            raise InputError("The backbone has pooled its features already. Set head.pooling=native.")
+        features = features.flatten(2).transpose(1, 2) if features.ndim == 4 else features
+        return features if self.local or features.ndim == 2 else features.mean(1)
+
+
+@dataclass(frozen=True)
+class OwnBackbone(Backbone):
+    """`make` gives the network. Photos are normalised as its timm `pretrained_cfg` says, or as for ImageNet."""
+
+    library: Literal["metriclab"] = "metriclab"
+    name: str = ""
+    pretrained: bool | None = None  # type: ignore[assignment]
+    make: Callable[[], nn.Module] = nn.Identity
+    takes_images = False
+
+    @cached_property
+    def body(self) -> nn.Module:
+        if not isinstance(body := self.make(), nn.Module):
+            raise InputError(f"A backbone must be a torch.nn.Module, and {self.name} gives {body!r:.60}.")
+        return body
+
+    @property
+    def expects(self) -> Expected:
+        configs = (getattr(part, "pretrained_cfg", None) for part in self.body.modules())
+        config = next((config for config in configs if config), _IMAGENET)
+        size = config.get("input_size", [224])[-1]
+        return Expected(size, min(config.get("crop_pct", 1.0), 1.0), "bicubic", config["mean"], config["std"])  # type: ignore[arg-type]
+
+    @cached_property
+    def from_scratch(self) -> bool:  # type: ignore[override]
+        """Unless `pretrained` says, a network has been trained if part of it is frozen or its gains vary."""
+        if self.pretrained is not None:
+            return not self.pretrained
+        norms = (part for part in self.body.modules() if "Norm" in type(part).__name__)
+        gains = [gain for part in norms if isinstance(gain := getattr(part, "weight", None), Tensor)]
+        frozen = not all(weight.requires_grad for weight in self.body.parameters())
+        return not (frozen or any(gain.min() != gain.max() for gain in gains))
+
+    def network(self, pooling: Pooling, size: int, download: bool = True) -> Network:
+        return OwnNetwork(self.body, pooling != "native")
+
+    def encoder(
+        self,
+        pooling: Pooling,
+        size: int,
+        resize: Literal["crop", "squash"],
+        download: bool = True,
+        revision: int = REVISION,
+    ) -> Encoder:
+        expected = self.expects
+        crop = expected.crop_fraction if resize == "crop" else 1.0
+        preprocessing = Preprocessing(size, crop, resize, expected.interpolation, revision)
+        spec = EncoderSpec(self.library, self.name, pooling, preprocessing, expected.mean, expected.std)
+        return Encoder(spec, network=self.network(pooling, size))
+
+    def _require_known(self) -> None:
+        pass
+
+
+class OwnEncoder(Encoder):
+    """Takes inputs like `example` as they are, to pooled features. It knows no way from a photo to an input."""
+
+    def __init__(self, network: Network, pooling: Pooling, example: Tensor) -> None:
+        nn.Module.__init__(self)
+        self.network, self.is_built_in, self.fixed = network, False, set()
+        try:
+            with torch.no_grad():
+                self._add_pooling(pooling, self.network.eval()(example))
+        except (RuntimeError, AssertionError) as error:
+            kind = f"{str(example.dtype).removeprefix('torch.')} inputs of shape {tuple(example.shape[1:])}"
+            raise InputError(f"The backbone cannot take {kind} ({error}).") from error
+
+    def features(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)

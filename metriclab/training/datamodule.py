@@ -1,0 +1,123 @@
+"""The Lightning data module: class-balanced batches of any data set."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset
+
+from metriclab.data.samples import encode
+from metriclab.errors import InputError
+from metriclab.models.datasets import Items, Labelled, labels_of
+from metriclab.ranges import require_count
+from metriclab.samplers.class_balanced import ClassBalancedSampler
+from metriclab.training.loader import BatchStream, Sampler, worker_options
+from metriclab.training.ranks import Rank
+
+
+class MetricDataModule(LightningDataModule):
+    """Gives `MetricModule` class-balanced training batches, and held-out data to score.
+
+    A batch, its augmentation and the step's dropout depend only on the seed and the step. So workers never
+    change a result, and `ckpt_path` resumes exactly. An epoch is as many batches as the training set fills.
+
+    Args:
+        train: A map-style data set of `(input, label)`. Labels are numbers or text. They come from its
+            `targets` or `labels`, or else from one pass over it, and training sees them as 0 to C − 1.
+        val: Another, in which each input searches all the others. Inputs with the same entry in its optional
+            `groups` never match each other.
+        test: Likewise.
+        batch_size: Over all devices.
+        per_class: Inputs of each class in a batch.
+        num_workers: Processes that load, for each device.
+        sampler: Called as `sampler(labels, batch_size, per_class, seed)`, it gives a function from a step to
+            that batch's rows. `metriclab.samplers.StochasticClassSampler` chooses hard batches.
+        seed: The default is that of `seed_everything`, or else 0.
+        eval_batch_size: For validation and test, on each device. The default is `batch_size`.
+
+    Attributes:
+        classes: The training labels, in the order of their numbers.
+    """
+
+    def __init__(
+        self,
+        train: Dataset,
+        val: Dataset | None = None,
+        test: Dataset | None = None,
+        batch_size: int = 64,
+        per_class: int = 4,
+        num_workers: int = 0,
+        *,
+        sampler: Callable[[np.ndarray, int, int, int], Sampler] = ClassBalancedSampler,
+        seed: int | None = None,
+        eval_batch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.train, self.val, self.test, self.sampler = train, val, test, sampler
+        self.batch_size, self.per_class = require_count("batch_size", batch_size, 2), per_class
+        self.num_workers = require_count("num_workers", num_workers, 0)
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.eval_batch_size = eval_batch_size or batch_size
+        self.classes, self.labels = encode(labels_of(train))
+        self.stream = self._new_stream()
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.trainer is None:
+            return
+        rank, module = Rank.of(self.trainer), self.trainer.lightning_module
+        if stage == "fit" and self.batch_size % rank.count:
+            raise InputError(f"{rank.count} devices cannot share batch_size={self.batch_size} evenly.")
+        if stage == "fit" and self.stream.position and not self.trainer.global_step:  # another model's turn
+            self.stream = self._new_stream()
+        stream = self.stream
+        stream.rank, stream.model = rank, module
+        stream.length = batches_per_epoch(
+            len(self.labels), self.batch_size, self.trainer.accumulate_grad_batches
+        )
+        if connect := getattr(stream.sampler, "connect", None):
+            module.loss = connect(partial(rank.embed, module.to(rank.device), stream.inputs), module.loss)
+
+    def train_dataloader(self) -> BatchStream:
+        return self.stream
+
+    def val_dataloader(self) -> Any:
+        return [] if self.val is None else self._in_order(self.val)
+
+    def test_dataloader(self) -> DataLoader:
+        if self.test is None:
+            raise InputError("There is nothing to test. Give MetricDataModule a test set.")
+        return self._in_order(self.test)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.stream.load_state_dict(state_dict)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self.stream.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.stream.close()
+
+    def _new_stream(self) -> BatchStream:
+        inputs = self.train.inputs if isinstance(self.train, Labelled) else Items(self.train)
+        sampler = self.sampler(self.labels, self.batch_size, self.per_class, self.seed)
+        length = batches_per_epoch(len(self.labels), self.batch_size)
+        return BatchStream(inputs, self.labels, sampler, length, self.seed, self.num_workers)
+
+    def _in_order(self, dataset: Dataset) -> DataLoader:
+        collate = getattr(dataset, "collate", None) if isinstance(dataset, Labelled) else None
+        options = worker_options(self.num_workers, self.stream.rank.device)
+        return DataLoader(
+            dataset, self.eval_batch_size, collate_fn=collate, generator=torch.Generator(), **options
+        )
+
+
+def batches_per_epoch(rows: int, batch_size: int, accumulated: int = 1) -> int:
+    """As many as the rows fill, in whole steps of `accumulated` batches."""
+    return max(1, rows // (batch_size * accumulated)) * accumulated

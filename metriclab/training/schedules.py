@@ -1,0 +1,37 @@
+"""Learning-rate schedules that start with a linear warm-up. Each makes a scheduler from an optimizer."""
+
+import math
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from metriclab.ranges import require_count, require_positive
+
+
+def cosine(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> LambdaLR:
+    """Warm up for the fraction `warmup` of `total_steps`, then fall to zero along half a cosine."""
+    return _warm(optimizer, total_steps, warmup, lambda done, of: (1 + math.cos(math.pi * done / of)) / 2)
+
+
+def constant(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> LambdaLR:
+    """Warm up for the fraction `warmup` of `total_steps`, then stay."""
+    return _warm(optimizer, total_steps, warmup, lambda done, of: 1.0)
+
+
+def step_decay(
+    optimizer: Optimizer, total_steps: int, step_size: int, gamma: float = 0.1, warmup: float = 0.05
+) -> LambdaLR:
+    """Warm up for the fraction `warmup` of `total_steps`, and multiply by `gamma` every `step_size` steps."""
+    size, factor = require_count("scheduler.step_size", step_size), require_positive("scheduler.gamma", gamma)
+    return _warm(
+        optimizer, total_steps, warmup, lambda done, of: factor ** ((done + total_steps - of) // size)
+    )
+
+
+def _warm(optimizer: Optimizer, total: int, warmup: float, decay: Callable[[int, int], float]) -> LambdaLR:
+    warm = math.ceil(warmup * total)
+    rest = max(total - warm, 1)
+    return LambdaLR(
+        optimizer, lambda step: (step + 1) / (warm + 1) if step < warm else decay(step - warm, rest)
+    )

@@ -1,0 +1,49 @@
+"""Which steps are logged, and which validated. A step's number counts from 1, once it is done."""
+
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+
+def is_milestone(trainer: Trainer, step: int) -> bool:
+    """Whether `step` is the last, or one after which a Trainer that counts steps validates."""
+    batches, interval = step * trainer.accumulate_grad_batches, trainer.val_check_interval
+    by_steps = trainer.check_val_every_n_epoch is None and isinstance(interval, int)
+    return trainer.should_stop or (by_steps and batches % interval == 0)  # type: ignore[operator]
+
+
+def is_logged(trainer: Trainer, step: int) -> bool:
+    """Logging takes as long as a small model's step, so it is done only when somebody will look."""
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return (every and step % every == 0) or is_milestone(trainer, step)
+
+
+def ends_step(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether the optimizer steps after this batch."""
+    return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+
+
+class ValidateLastStep(Callback):
+    """Lightning validates when it is asked to stop, but not when it reaches `max_steps` inside an epoch."""
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step + 1 == trainer.max_steps and ends_step(trainer, batch_idx):
+            trainer.should_stop = True
+
+
+class AfterStep(Callback):
+    """A callback that acts when a step is over, together with its validation if one is due."""
+
+    def after_step(self, trainer: Trainer, module: Any, validated: bool) -> None:
+        raise NotImplementedError
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        validates = is_milestone(trainer, trainer.global_step) and trainer.enable_validation
+        if ends_step(trainer, batch_idx) and not validates:
+            self.after_step(trainer, module, validated=False)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.after_step(trainer, module, validated=bool(module.scores))
