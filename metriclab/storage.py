@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from metriclab.cache.folders import cache_dir as cache_dir
 from metriclab.errors import InputError
 
 

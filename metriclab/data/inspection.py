@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import json
 import os
 import time
@@ -16,14 +17,13 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
-from metriclab.cache.files import read_cached, unless_unwritable, write_cached
+from metriclab.cache.files import read_cached, write_cached
 from metriclab.cache.folders import cache_dir
 from metriclab.data.copies import SKETCH, sketch_of
 from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
 from metriclab.data.samples import Samples
 from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.data.transforms import LARGE_PIXELS, reduce_large, reduction
-from metriclab.storage import replacing
 
 VERSION = f"v2-pillow{PIL.__version__}"  # raise it with any change to the decoder or to `_File`
 
@@ -67,9 +67,9 @@ class _Inspector:
         for row, path in enumerate(self.paths):
             self.boxes[path].append(samples.box(row))
         self.files: dict[str, _File | str] = {}  # or the reason why it is broken
-        self.copy_folder = cache_dir("reduced", VERSION)
         root_key = hashlib.sha256(os.fsencode(self.root.resolve())).hexdigest()[:32]
-        self.memory_path = cache_dir("checked", VERSION) / f"{root_key}.json"
+        self.copy_folder = cache_dir("reduced", f"{VERSION}-{root_key}-{reduce_to}")
+        self.memory_path = cache_dir("checked", f"{VERSION}-{root_key}") / f"{root_key}.json"
 
     def read_changed(self, progress: Progress | None) -> None:
         """Fill `files`, from memory where a file is unchanged and its copies are there."""
@@ -148,6 +148,6 @@ class _Inspector:
             file.sketches[str(box)] = base64.b64encode(sketch).decode()
             if (copy := self.copy_path(file, box)) and self.reduce_to:
                 # Stored raw, which loses nothing and is read faster than a small JPEG.
-                with unless_unwritable(), replacing(Path(copy)) as scratch:
-                    reduce_large(cropped, self.reduce_to, self.revision).save(scratch, "PPM")
+                reduce_large(cropped, self.reduce_to, self.revision).save(raw := io.BytesIO(), "PPM")
+                write_cached(Path(copy), raw.getvalue())
         return file

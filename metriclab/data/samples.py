@@ -1,5 +1,6 @@
 """The table of samples that every reader gives."""
 
+import io
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from metriclab.data.decoding import Box, BrokenImage, open_image
+from metriclab.cache.files import read_cached
+from metriclab.data.decoding import Box, open_image
 from metriclab.data.stamps import digest_of, stamp_of
 from metriclab.data.tables import keyword
 
@@ -83,9 +85,8 @@ class Samples:
 
     def _copy(self, row: int) -> Image.Image | None:
         """The reduced copy, if it is whole. Every transform makes the same pixels of it as of the photo."""
-        if self.copies is not None and self.copies[row]:
-            with suppress(BrokenImage):
-                return open_image(self.copies[row])
+        if self.copies is not None and self.copies[row] and (raw := read_cached(Path(self.copies[row]))):
+            return Image.open(io.BytesIO(raw), formats=["PPM"])
         return None
 
     def _columns(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from metriclab.cache.leases import cache_lease
 from metriclab.cli.main import main
 from metriclab.data.check import check_samples
 from metriclab.data.readers.folder import read_folder
+from metriclab.data.readers.glyphs import read_glyphs
 from metriclab.data.transforms import Preprocessing
 
 NAME = "a" * 24
@@ -154,12 +156,27 @@ def test_the_cache_is_private(before, root):
     assert root.stat().st_mode & 0o777 == (0o755 if before == "other files" else 0o700)
 
 
-@pytest.mark.parametrize("fault", ["a file", "no home"])
+@pytest.mark.parametrize("fault", ["a file", "no home", "full"])
 def test_a_run_needs_no_cache(fault, root, monkeypatch, train, few_glyphs):
     expected = train(*few_glyphs, "backbone.frozen=true").curves()
     (root / "file").touch()
-    monkeypatch.setenv("METRICLAB_CACHE", str(root / "file") if fault == "a file" else "~no such user/cache")
+    places = {"a file": root / "file", "no home": "~no such user/cache", "full": root / "new"}
+    monkeypatch.setenv("METRICLAB_CACHE", str(places[fault]))
+    fill_disk(monkeypatch, root)
     assert train(*few_glyphs, "backbone.frozen=true").curves() == expected
+
+
+def test_damaged_glyphs_and_results_of_the_check_are_made_again(root):
+    read_glyphs(5, 3)
+    time.sleep(0.03)  # a file that is newer than this is not remembered
+    expected = check_samples(read_glyphs(5, 3)).samples.digests.tolist()
+    (memory,) = root.glob("checked/*/*")
+    memory.write_bytes(memory.read_bytes().replace(expected[0].encode(), b"0" * 32))
+    assert check_samples(read_glyphs(5, 3)).samples.digests.tolist() == expected
+    for damage in (Path.unlink, lambda glyph: zero(glyph, 200)):
+        damage(next(root.rglob("01.png")))
+        samples = check_samples(read_glyphs(5, 3)).samples
+        assert samples.digests.tolist() == expected and root in samples.root.parents
 
 
 def test_a_full_disk_loses_nothing(root, monkeypatch, capsys):
@@ -171,7 +188,9 @@ def test_a_full_disk_loses_nothing(root, monkeypatch, capsys):
     assert capsys.readouterr().err.count("Cannot write to the cache") == 1
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda copy: os.truncate(copy, 5000)])
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda copy: os.truncate(copy, 5000), lambda copy: zero(copy, 900, 900)]
+)
 def test_the_photo_stands_in_for_a_damaged_copy(damage, tmp_path):
     (tmp_path / "photos/a").mkdir(parents=True)
     pixels = np.random.default_rng(0).integers(256, size=(1100, 1200, 3), dtype=np.uint8)

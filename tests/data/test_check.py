@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from metriclab.cache.folders import cache_dir
 from metriclab.data.check import check_samples
 from metriclab.data.decoding import open_image
 from metriclab.data.readers.folder import read_folder
@@ -15,7 +16,6 @@ from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Benchmark
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
-from metriclab.storage import cache_dir
 
 
 @pytest.fixture

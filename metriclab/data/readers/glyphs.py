@@ -2,17 +2,17 @@
 
 import math
 import re
-import tempfile
 import unicodedata
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from metriclab.cache.files import cached_folder
 from metriclab.data.readers.folder import read_folder
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
-from metriclab.storage import cache_dir
 
 VERSION = 3  # of the drawing; raise it with any change to the pictures
 SIZE = 32
@@ -33,18 +33,12 @@ def read_glyphs(classes: int = 300, per_class: int = 14, seed: int = 0) -> Sampl
             "Glyphs need 2 or more classes, 2 to 1000 per_class and a seed of 0 or more, "
             f"not {classes}, {per_class} and {seed}."
         )
-    folder = cache_dir("glyphs") / f"v{VERSION}-{classes}x{per_class}-seed{seed}"
-    if not folder.exists():
-        from filelock import FileLock
-
-        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            if not folder.exists():
-                _draw(Path(scratch, "glyphs"), classes, per_class, np.random.default_rng(seed))
-                Path(scratch, "glyphs").rename(folder)
-    return read_folder(folder)
+    draw = partial(_draw, classes=classes, per_class=per_class, seed=seed)
+    return read_folder(cached_folder("glyphs", f"v{VERSION}-{classes}x{per_class}-seed{seed}", draw))
 
 
-def _draw(folder: Path, classes: int, per_class: int, rng: np.random.Generator) -> None:
+def _draw(folder: Path, classes: int, per_class: int, seed: int) -> None:
+    rng = np.random.default_rng(seed)
     for character, fonts in _characters(classes).items():
         target = folder / f"U+{ord(character):04X} {unicodedata.name(character).lower()}"
         target.mkdir(parents=True)
