@@ -76,7 +76,8 @@ def _run(words: list[str]) -> int:
     parser = getattr(args, "parser", parser)
     if hasattr(args, "overrides"):
         for flag in (word for word in rest if word.startswith("-")):
-            parser.error(_as_override(flag, words[words.index(flag) + 1 :]))
+            advice = _as_override(flag, words[words.index(flag) + 1 :])
+            parser.error(advice if hasattr(args, "cfg") else f"unrecognized arguments: {flag}")
         args.overrides += getattr(args, "after_cfg", []) + rest  # argparse ends a list at the first flag
     elif rest or not hasattr(args, "run"):
         parser.error(f"unrecognized arguments: {' '.join(rest or words)}")

@@ -3,9 +3,10 @@ import pytest
 from metriclab.choices import config_groups
 from metriclab.errors import InputError
 from metriclab.experiments.config import compose_config
-from metriclab.experiments.recipe import Recipe
+from metriclab.experiments.settings import Settings
 
 NEEDS = {
+    "data=dataset": "data._target_=torchvision.datasets.FakeData",
     "data": "data.root=somewhere",
     "backbone=timm": "backbone.name=resnet18",
     "backbone=torchvision": "backbone.name=resnet18",
@@ -14,15 +15,27 @@ CHOICES = [
     f"{group}={choice}"
     for group, choices in config_groups().items()
     for choice in choices
-    if group in ("data", "backbone", "head", "optimizer", "trainer", "evaluator", "logger")
+    if group
+    in (
+        "data",
+        "backbone",
+        "head",
+        "optimizer",
+        "trainer",
+        "evaluator",
+        "logger",
+        "scheduler",
+        "sampler",
+        "callbacks",
+    )
 ]
 
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes(choice):
     group, name = choice.split("=")
-    needed = [] if choice == "data=glyphs" else [NEEDS[key] for key in (group, choice) if key in NEEDS]
-    assert Recipe(compose_config([choice, *needed])).config["choices"][group] == name
+    needed = [] if choice == "data=glyphs" else [NEEDS[key] for key in (choice, group) if key in NEEDS][:1]
+    assert Settings.of(compose_config([choice, *needed])).config["choices"][group] == name
 
 
 @pytest.mark.parametrize(
@@ -61,7 +74,14 @@ def test_every_choice_composes(choice):
         ("lmnn", "name=value"),
         ("data=folder data.root=", "data.root is empty"),
         ("init_from=''", "init_from is empty"),
-        ("epochs=3", "Did you mean 'trainer.max_steps'"),
+        ("epochs=3", "Did you mean 'trainer.max_epochs'"),
+        ("+lr=3", "Did you mean 'optimizer.lr'"),
+        ("optimizer.schedule=constant", "Did you mean 'scheduler'"),
+        ("trainer.detect_anomaly=true", r"write \+trainer.detect_anomaly="),
+        ("+trainer.detect_anomly=true", "Did you mean 'trainer.detect_anomaly'"),
+        ("miner=stochastic_class +miner.bta=2", "Did you mean 'miner.beta'"),
+        ("callbacks=early_stoping", "Did you mean 'early_stopping'"),
+        ("scheduler=step scheduler.gama=0.5", "Did you mean 'scheduler.gamma'"),
         ("data.batch_size=3", "Did you mean 'batch_size'"),
         ("nonsense=3", "--cfg lists"),
         ("backbone=resnet34", "backbone=timm"),
@@ -69,7 +89,7 @@ def test_every_choice_composes(choice):
 )
 def test_mistakes_are_refused_before_any_data_is_read(overrides, message):
     with pytest.raises(InputError, match=message) as refusal:
-        Recipe(compose_config(overrides.split()))
+        Settings.of(compose_config(overrides.split()))
     assert "\n" not in str(refusal.value)
 
 

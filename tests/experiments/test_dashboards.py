@@ -2,10 +2,9 @@ import json
 
 import pytest
 import wandb
+from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
-
-from metriclab.experiments.dashboards import TensorBoard
 
 
 def wandb_records(run):
@@ -31,7 +30,12 @@ def values(items):
 def test_wandb_gets_config_curves_scores_pictures_and_model(train, few_glyphs, monkeypatch, tmp_path):
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    runs = [train(*few_glyphs, "logger=wandb", "logger.log_model=true", f"seed={seed}") for seed in (0, 1)]
+    runs = [
+        train(
+            *few_glyphs, "logger=wandb", "logger.log_model=true", "logger.log_pictures=true", f"seed={seed}"
+        )
+        for seed in (0, 1)
+    ]
     for seed, run in enumerate(runs):
         records = wandb_records(run)
         start = next(record.run for record in records if record.HasField("run"))
@@ -46,6 +50,18 @@ def test_wandb_gets_config_curves_scores_pictures_and_model(train, few_glyphs, m
         assert summary["test/map@r"] == run.metrics()["test"]["map@r"]
         (model,) = (record.artifact for record in records if record.artifact.type == "model")
         assert {entry.path for entry in model.manifest.contents} == {"model.json", "model.safetensors"}
+
+
+def test_wandb_gets_no_photo_unasked_and_leaves_the_users_own_run_alone(
+    train, few_glyphs, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("WANDB_PROJECT", "theirs")
+    with wandb.init(dir=tmp_path, mode="offline") as own:
+        run = train(*few_glyphs, "logger=wandb", "logger.tags=[a,b]", "+logger.settings.host=nobody")
+        assert wandb.run is own and "train/loss" not in own.summary
+    start = next(record.run for record in wandb_records(run) if record.HasField("run"))
+    assert (start.project, list(start.tags), start.host) == ("theirs", ["a", "b"], "nobody")
+    assert not list(run.path.glob("wandb/**/media"))
 
 
 def test_wandb_is_offline_with_a_hint_when_nobody_is_logged_in(train, vectors, monkeypatch, tmp_path, capsys):
@@ -71,8 +87,8 @@ def test_tensorboard_gets_the_curves(train, vectors):
     assert events.Scalars("test/map@r")[0].value == pytest.approx(run.metrics()["test"]["map@r"])
 
 
-@pytest.mark.parametrize("moment", ["open", "log", "close"])
+@pytest.mark.parametrize("moment", ["__init__", "log_hyperparams", "log_metrics"])
 def test_a_failing_dashboard_never_ends_a_run(moment, train, vectors, monkeypatch, capsys):
-    monkeypatch.setattr(TensorBoard, moment, lambda *_: 1 / 0)
+    monkeypatch.setattr(TensorBoardLogger, moment, lambda *_, **__: 1 / 0)
     assert train(*vectors, "logger=tensorboard", "trainer.max_steps=20").finished
     assert capsys.readouterr().err.count("The dashboard failed") == 1

@@ -3,9 +3,11 @@ import pytest
 import torch
 from PIL import Image
 
-from metriclab import evaluate
+from metriclab import evaluate, load
+from metriclab.cli.main import main
 from metriclab.errors import InputError
-from metriclab.experiments.scoring import Scorer
+from metriclab.evaluation import Evaluator
+from metriclab.runs.folder import RunFolder
 from metriclab.runs.model import load_model
 
 FAST = ("optimizer.lr=0.02", "trainer.max_steps=50")
@@ -34,20 +36,45 @@ def test_a_seed_decides_the_result(train, few_glyphs):
     assert first.record()["fingerprint"] == other.record()["fingerprint"]
 
 
-def test_baseline_is_kept_when_training_does_harm(train, tmp_path):
+@pytest.fixture
+def perfect(tmp_path):
+    """Vectors that training can only make worse."""
     labels = np.repeat(np.arange(30), 6)
-    perfect = np.eye(30)[labels] + 0.01 * np.random.default_rng(0).normal(size=(180, 30))
-    np.savez(tmp_path / "v.npz", embeddings=perfect, labels=labels)
-    run = train("data=vectors", f"data.root={tmp_path / 'v.npz'}", "head.dim=2", "trainer.max_steps=5")
+    vectors = np.eye(30)[labels] + 0.01 * np.random.default_rng(0).normal(size=(180, 30))
+    np.savez(tmp_path / "v.npz", embeddings=vectors, labels=labels)
+    return "data=vectors", f"data.root={tmp_path / 'v.npz'}", "trainer.max_steps=5"
+
+
+def test_baseline_is_kept_when_training_does_harm(train, perfect):
+    run = train(*perfect, "optimizer.lr=5")
     metrics = run.metrics()
     assert (metrics["step"], metrics["kept"], metrics["test"]) == (0, "baseline", metrics["baseline"])
     assert load_model(run.path).head.projection is None
 
 
+def test_the_kept_model_has_the_shape_asked_for_even_if_the_baseline_is_better(train, perfect):
+    run = train(*perfect, "head.dim=2")
+    with np.load(run.embeddings_file("test")) as test:
+        assert test["embeddings"].shape[1] == load(run.path).dim == 2
+        assert evaluate(test["embeddings"], test["labels"]) == run.metrics()["test"]
+    assert run.metrics()["test"]["map@r"] < run.metrics()["baseline"]["map@r"] == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["train -m optimizer.lr=5,50", "tune optimizer.lr=interval(5,50) tune.trials=2 tune.seeds=1"]
+)
+def test_sweeps_and_trials_show_what_training_reached(command, perfect, tmp_path):
+    assert main([*command.split(), *perfect, f"run_dir={tmp_path / 'sweep'}"]) == 0
+    runs = [RunFolder(path.parent) for path in (tmp_path / "sweep").rglob("metrics.json")]
+    assert len(runs) >= 2
+    for run in runs:
+        assert run.metrics()["step"] > 0
+        assert run.metrics()["val"]["map@r"] == max(row["val/map@r"] for row in run.curves()[1:])
+
+
 def test_a_kept_baseline_has_the_weights_it_came_with(train, few_glyphs, monkeypatch):
-    untouched = train(*few_glyphs, "trainer.max_steps=0")
-    monkeypatch.setattr(Scorer, "validation", lambda *_: {"map@r": 0.5})  # so that no step beats it
-    harmed = train(*few_glyphs)
+    monkeypatch.setattr(Evaluator, "retrieval", lambda *_, **__: {"map@r": 0.5})  # so that no step beats it
+    untouched, harmed = train(*few_glyphs, "trainer.max_steps=0"), train(*few_glyphs)
     assert harmed.metrics()["kept"] == "baseline"
     torch.testing.assert_close(load_model(harmed.path).state_dict(), load_model(untouched.path).state_dict())
 
@@ -142,7 +169,11 @@ def test_a_sum_takes_its_terms_and_weights_from_overrides(train, vectors):
 def test_proxies_train_at_their_own_rate_and_are_saved(train, vectors):
     def proxies(steps, rate):
         run = train(
-            *vectors, "loss=normalized_softmax", f"trainer.max_steps={steps}", f"optimizer.loss_lr={rate}"
+            *vectors,
+            "loss=normalized_softmax",
+            f"trainer.max_steps={steps}",
+            f"optimizer.loss_lr={rate}",
+            "trainer.keep_checkpoint=true",
         )
         return torch.load(run.checkpoint, weights_only=True)["state_dict"]["loss.weight"]
 
@@ -152,7 +183,13 @@ def test_proxies_train_at_their_own_rate_and_are_saved(train, vectors):
 
 def test_a_proxy_loss_lends_its_proxies_as_signatures(train, vectors):
     def loss_weights(loss):
-        run = train(*vectors, f"loss={loss}", "miner=stochastic_class", "trainer.max_steps=2")
+        run = train(
+            *vectors,
+            f"loss={loss}",
+            "miner=stochastic_class",
+            "trainer.max_steps=2",
+            "trainer.keep_checkpoint=true",
+        )
         return [
             name
             for name in torch.load(run.checkpoint, weights_only=True)["state_dict"]

@@ -14,14 +14,13 @@ from metriclab.data import decoding
 from metriclab.data.check import check_samples
 from metriclab.data.readers.folder import read_folder
 from metriclab.data.samples import Samples
-from metriclab.data.transforms import Augmentation
 from metriclab.errors import InputError
 from metriclab.experiments import features
 from metriclab.experiments.config import compose_config
-from metriclab.experiments.dataset import DataSettings
-from metriclab.experiments.experiment import rehearse
+from metriclab.experiments.experiment import build_experiment
 from metriclab.experiments.features import FeatureCache
-from metriclab.experiments.recipe import Recipe
+from metriclab.experiments.resolve import Facts, resolve
+from metriclab.experiments.settings import Settings
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import LowerHalf
 from metriclab.models.inputs import Images
@@ -39,6 +38,12 @@ def draw(path, seed):
 def encoder(seed=0, pooling="native", size=16, resize="squash"):
     torch.manual_seed(seed)
     return Backbone("metriclab", "tiny", pretrained=False, frozen=True).encoder(pooling, size, resize)
+
+
+def cut_before(blocks, pooling):
+    backbone = Backbone("timm", "test_vit", False)
+    backbone.freeze(network := backbone.encoder(pooling, 32, "squash"), blocks, 0, False)
+    return network
 
 
 @pytest.fixture
@@ -92,7 +97,7 @@ def test_a_damaged_file_is_computed_anew(photos, tmp_path):
 
 def transformer():
     torch.manual_seed(0)
-    return Backbone("timm", "test_vit", False, train_blocks=2).encoder("native", 32, "squash")
+    return cut_before(2, "native")
 
 
 @pytest.mark.parametrize("tokens", [False, True])
@@ -157,7 +162,7 @@ def test_tokens_come_in_parts_and_differ_by_cut(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(features, "_FILE_BYTES", 1500)
     for blocks in (1, 2):
         torch.manual_seed(0)
-        network = Backbone("timm", "test_vit", False, train_blocks=blocks).encoder("native", 32, "squash")
+        network = cut_before(blocks, "native")
         images = Images(photos().image, network.spec.preprocessing).load(np.arange(6))
         found = FeatureCache(network, CPU, tokens=True).tokens(photos(), "").load(np.arange(6))
         torch.testing.assert_close(found, LowerHalf(network)(images), atol=1e-3, rtol=1e-3)
@@ -167,7 +172,7 @@ def test_tokens_come_in_parts_and_differ_by_cut(photos, tmp_path, monkeypatch):
 def test_tokens_are_shared_by_poolings_and_by_other_weights_above_the_cut(photos, tmp_path):
     for pooling in ("native", "gem"):
         torch.manual_seed(0)
-        network = Backbone("timm", "test_vit", False, train_blocks=2).encoder(pooling, 32, "squash")
+        network = cut_before(2, pooling)
         network.network.body.norm.bias.data += len(pooling)
         FeatureCache(network, CPU, tokens=True).features(photos(), "")
     assert [len(list((tmp_path / "cache" / kind).glob("*/*"))) for kind in ("tokens", "features")] == [1, 2]
@@ -193,7 +198,7 @@ def test_tokens_that_the_disk_cannot_hold_stay_in_memory_or_are_refused(
         ("backbone.frozen=true", (None, 0, False)),
         ("backbone.pretrained=false", (None, 0, False)),
         ("data.augmentation.min_area=0.5", (4, 0.5, False)),
-        ("data.augmentation.flip=true", (4, 0.5, False)),
+        ("data.augmentation.flip=true", (4, 0.5, True)),
         ("data.cache_features=false", (4, 0.5, False)),
         ("backbone=resnet18", (None, 0, False)),
     ],
@@ -202,20 +207,24 @@ def test_only_a_pretrained_transformer_trains_in_part_by_default(extra, expected
     for number in range(40):
         draw(tmp_path / str(number % 10) / f"{number}.bmp", number)
     config = compose_config(["data=folder", f"data.root={tmp_path}", *extra.split()])
-    settled = rehearse(Recipe(config)).settled_config()
+    settled = build_experiment(Settings.of(config), download=False).resolved.config
     backbone = settled["backbone"]
     assert (backbone["train_blocks"], backbone["drop_tokens"], settled["data"]["cache_tokens"]) == expected
 
 
 def test_many_tokens_are_cached_only_on_request():
-    network = Backbone("timm", "test_vit", False, train_blocks=2).encoder("native", 32, "squash")
-    assert DataSettings().caches_tokens(network, 10**6, 0, [])
-    assert not DataSettings().caches_tokens(network, 0, 10**7, [])
-    assert DataSettings(cache_tokens=True).caches_tokens(network, 0, 10**7, [])
+    def cached(train, held_out, *overrides, blocks=12):
+        settings = Settings.of(compose_config(["data=folder", "data.root=photos", *overrides]))
+        facts = Facts(train, held_out, 10, 384, files=True, transformer_blocks=blocks, token_bytes=(640, 640))
+        return resolve(settings, facts).cache_tokens
+
+    assert cached(10**6, 0)
+    assert not cached(10, 10**7)
+    assert cached(10, 10**7, "data.cache_tokens=true")
     with pytest.raises(InputError, match="first blocks do not train"):
-        DataSettings(cache_tokens=True).caches_tokens(encoder(), 10, 0, [])
+        cached(10, 0, "data.cache_tokens=true", blocks=0)
     with pytest.raises(InputError, match="cannot be cropped"):
-        DataSettings(cache_tokens=True, augmentation=Augmentation(0.3)).caches_tokens(network, 10, 0, [])
+        cached(10, 0, "data.cache_tokens=true", "data.augmentation.min_area=0.3")
 
 
 @pytest.mark.parametrize("model", [(), ("backbone.frozen=true",), (*TRANSFORMER, "data.cache_tokens=true")])

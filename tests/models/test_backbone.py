@@ -11,7 +11,11 @@ from metriclab.runs.model import load_model, save_model
 
 
 def encoder(library="timm", name="resnet10t", pooling="native", size=64, **settings):
-    return Backbone(library, name, **{"pretrained": False} | settings).encoder(pooling, size, "crop")
+    backbone = Backbone(library, name, **{"pretrained": False} | settings)
+    network = backbone.encoder(pooling, size, "crop")
+    batch_norm = settings.get("freeze_batch_norm", not backbone.from_scratch)
+    backbone.freeze(network, settings.get("train_blocks"), settings.get("drop_tokens", 0), batch_norm)
+    return network
 
 
 def trainable(network):

@@ -87,7 +87,8 @@ def test_tiles_are_the_same_on_any_number_of_threads():
 def test_training_gives_the_same_as_the_weights_change(frozen):
     torch.manual_seed(0)
     backbone = Backbone("timm", "resnet10t", pretrained=False, freeze_batch_norm=frozen)
-    plain = with_statistics(backbone.encoder("native", 64, "squash")).train()
+    backbone.freeze(plain := backbone.encoder("native", 64, "squash"), None, 0, frozen)
+    plain = with_statistics(plain).train()
     norms = [part for part in plain.modules() if isinstance(part, nn.BatchNorm2d)]
     quick, images = deepcopy(plain), torch.rand(4, 3, 64, 64)
     shortcuts = Shortcuts(quick, images[:1])

@@ -22,7 +22,10 @@ def vit(**options):
 
 
 def encoder(name="test_vit", **settings):
-    return Backbone("timm", name, pretrained=False, **settings).encoder("native", 64, "squash")
+    backbone = Backbone("timm", name, pretrained=False)
+    network = backbone.encoder("native", 64, "squash")
+    backbone.freeze(network, settings.get("train_blocks"), settings.get("drop_tokens", 0), False)
+    return network
 
 
 @pytest.mark.parametrize("cut", [0, 1])

@@ -5,10 +5,11 @@ import shutil
 import pytest
 import yaml
 
+from metriclab import __version__
 from metriclab.choices import BUILT_IN
 from metriclab.errors import InputError
 from metriclab.experiments import config as composing
-from metriclab.runs.config import differences, release, with_stored_defaults
+from metriclab.runs.config import differences, with_stored_defaults
 from tests.training.jobs import assert_same_run, train, train_until
 
 
@@ -17,7 +18,7 @@ def config(*overrides, **settings):
 
 
 def test_within_a_release_every_difference_counts():
-    stored = config(release=release(), seed=0, loss={"margin": 0.1}, trainer={"workers": 0})
+    stored = config(release=__version__, seed=0, loss={"margin": 0.1}, trainer={"workers": 0})
     now = config(seed=0, loss={"margin": 0.2, "power": 2}, trainer={"workers": 8})
     assert differences(stored, now) == ["loss.margin: 0.1 → 0.2", "loss.power: None → 2"]
     assert with_stored_defaults(stored, now) == now
@@ -47,6 +48,11 @@ def test_a_stored_config_never_names_the_classes():
     assert with_stored_defaults(stored, now)["loss"] == {"_target_": "ours", "margin": 0.2, "power": 1}
 
 
+def test_a_stored_list_never_names_a_class_either():
+    stored, now = config(release="earlier", ks=[{"_target_": "a.b"}]), config(ks=[1])
+    assert with_stored_defaults(stored, now) == now
+
+
 def edit(path, change):
     content = yaml.safe_load(path.read_text())
     change(content)
@@ -70,7 +76,7 @@ def test_runs_go_on_with_their_own_settings_under_a_release_with_other_defaults(
 
     later = shutil.copytree(BUILT_IN, tmp_path / "configs")
     edit(later / "train.yaml", change_defaults)
-    edit(later / "optimizer/adamw.yaml", lambda settings: settings.update(lr=0.5, warmup=0.3))
+    edit(later / "train.yaml", lambda settings: settings["optimizer"].update(lr=0.5, warmup=0.3))
     for run in (whole, half):
         edit(
             run / "config.yaml", lambda stored: stored["evaluator"].pop("bootstrap")

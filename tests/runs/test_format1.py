@@ -56,11 +56,11 @@ def test_the_finished_run_can_be_reported_and_started_from():
 
 def test_the_unfinished_run_resumes(capsys):
     before = UNFINISHED.curves()
-    assert main([*COMMAND, "run_dir=unfinished"]) == 0
+    assert main([*COMMAND, "run_dir=unfinished", "trainer.keep_checkpoint=true"]) == 0
     assert "Resuming after step 4." in capsys.readouterr().err
     curves = UNFINISHED.curves()
     assert [row["step"] for row in curves] == [0, 2, 4, 6, 8, 10, 12] and curves[:3] == before[:3]
-    optimizer = load_checkpoint(UNFINISHED.checkpoint)["optimizer"]
+    optimizer = load_checkpoint(UNFINISHED.checkpoint)["optimizer_states"][0]
     assert {int(state["step"]) for state in optimizer["state"].values()} == {12}
 
 

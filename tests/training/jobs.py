@@ -21,7 +21,7 @@ GLYPHS = ["data.classes=30", "data.per_class=6", "data.image_size=16"]
 SMALL = [
     *("batch_size=16", "head.dim=16"),
     *("trainer.max_steps=12", "trainer.val_every=4", "trainer.log_every=1"),
-    *("trainer.accelerator=cpu", "trainer.precision=32", "evaluator=numpy"),
+    *("trainer.accelerator=cpu", "trainer.precision=32", "evaluator=numpy", "trainer.keep_checkpoint=true"),
 ]
 # Every kind of state at once: signatures, the miner's bank, batches chosen ahead, and the memory.
 STATEFUL = ["miner=stochastic_class", "miner.refresh_every=2", "memory=40"]
@@ -87,11 +87,23 @@ def logged_steps(folder):
     return path.read_text().count("\n") - 2 if path.exists() else 0
 
 
+def training_state(folder):
+    """All of a run's checkpoint that decides what it learns and keeps."""
+    state = load_checkpoint(RunFolder(folder).checkpoint)
+    return {
+        "step": state["global_step"],
+        "state_dict": state["state_dict"],
+        "optimizer": state["optimizer_states"][0]["state"],
+        "rates": [group["lr"] for group in state["optimizer_states"][0]["param_groups"]],
+        "batches": state["MetricDataModule"],
+        "best": state["callbacks"].get("BestWeights", {}),
+        "curves": state["callbacks"]["Curves"]["rows"],
+    }
+
+
 def assert_same_run(left, right):
     """Bit for bit: all the training state, the kept model, the curves and the scores."""
-    ours, theirs = (load_checkpoint(RunFolder(folder).checkpoint) for folder in (left, right))
-    for state in (ours, theirs):
-        state["optimizer"] = state["optimizer"]["state"]
+    ours, theirs = (training_state(folder) for folder in (left, right))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     for name in ("model.safetensors", "curves.csv"):
         assert (left / name).read_bytes() == (right / name).read_bytes(), name

@@ -9,9 +9,8 @@ from metriclab.errors import RunError
 from metriclab.models.embedder import Encoder
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.model import load_model
-from metriclab.training.checkpoint import load_checkpoint, save_checkpoint
+from metriclab.training.checkpoint import LastCheckpoint, load_checkpoint
 from metriclab.training.module import MetricModule
-from metriclab.training.supervisor import Supervisor
 from tests.training.jobs import STATEFUL, TOKENS, train, train_until
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -52,21 +51,21 @@ def test_gpu_fp16_resumes_with_its_loss_scale(tmp_path):
     checkpoint = RunFolder(tmp_path).checkpoint
     train_until(7, tmp_path, *GPU, "trainer.precision=16")
     state = load_checkpoint(checkpoint)
-    assert state["step"] == 4 and state["precision"]["scale"] > 0
-    state["precision"]["scale"] = 3.0  # a new scaler would only ever have powers of two
-    save_checkpoint(checkpoint, state)
+    assert state["global_step"] == 4 and state["MixedPrecision"]["scale"] > 0
+    state["MixedPrecision"]["scale"] = 3.0  # a new scaler would only ever have powers of two
+    torch.save(state, checkpoint)
     assert_finished_with_whole_curves(train(tmp_path, *GPU, "trainer.precision=16"))
-    assert load_checkpoint(checkpoint)["precision"]["scale"] == 3.0
+    assert load_checkpoint(checkpoint)["MixedPrecision"]["scale"] == 3.0
 
 
 @pytest.mark.parametrize("lag", [[], ["miner=stochastic_class", "miner.lag=1"]], ids=["ahead", "no lag"])
 def test_gpu_workers_load_the_same_batches(tmp_path, monkeypatch, lag):
     batches, step = [], MetricModule.training_step
 
-    def watched(self, loaded):
-        assert loaded.inputs[0].is_cuda
-        batches.append(loaded.inputs[0].cpu())
-        return step(self, loaded)
+    def watched(self, batch, batch_idx):
+        assert batch[0].is_cuda
+        batches.append(batch[0].cpu())
+        return step(self, batch, batch_idx)
 
     monkeypatch.setattr(MetricModule, "training_step", watched)
     # The miner's choice follows the model, which a GPU need not repeat exactly, so give it no say.
@@ -121,15 +120,15 @@ def test_gpu_out_of_memory_names_the_settings_to_lower(tmp_path):
     ids=["default", "memory", "proxies", "fp16"],
 )
 def test_gpu_steps_between_logged_ones_never_wait_for_it(tmp_path, monkeypatch, method):
-    end_of_step, watched = Supervisor.on_train_batch_end, []
+    end_of_step, watched = LastCheckpoint.on_train_batch_end, []
 
     def watch_steps_12_to_19(self, *args):
         end_of_step(self, *args)
         warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn" if 11 <= self.module.step < 19 else "default")
+        torch.cuda.set_sync_debug_mode("warn" if 11 <= args[0].global_step < 19 else "default")
         watched.append(torch.cuda.get_sync_debug_mode())
 
-    monkeypatch.setattr(Supervisor, "on_train_batch_end", watch_steps_12_to_19)
+    monkeypatch.setattr(LastCheckpoint, "on_train_batch_end", watch_steps_12_to_19)
     sparse = ["trainer.max_steps=20", "trainer.val_every=20", "trainer.log_every=10"]
     try:
         with warnings.catch_warnings(record=True) as caught:

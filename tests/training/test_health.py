@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -7,7 +8,6 @@ from metriclab.errors import InputError, RunError
 from metriclab.models.inputs import Images
 from metriclab.models.networks import TinyNetwork
 from metriclab.training.checkpoint import load_checkpoint
-from metriclab.training.health import Health
 from metriclab.training.module import MetricModule
 from tests.training.jobs import STATEFUL, arguments, train
 
@@ -16,11 +16,11 @@ def spoil(monkeypatch, step, action):
     """Call `action(module)` just before the forward pass of `step`."""
     original = MetricModule.training_step
 
-    def spoiled(module, loaded):
-        if module.step + 1 == step:
+    def spoiled(module, batch, batch_idx):
+        if module.global_step + 1 == step:
             with torch.no_grad():
                 action(module)
-        return original(module, loaded)
+        return original(module, batch, batch_idx)
 
     monkeypatch.setattr(MetricModule, "training_step", spoiled)
 
@@ -37,43 +37,46 @@ def test_the_curves_show_what_a_batch_can_teach(tmp_path):
     "method", [[], ["miner=distance_weighted"], ["loss=arcface", "trainer.checkpoint_minutes=0"], STATEFUL]
 )
 def test_a_nan_is_named_by_its_step_and_the_last_good_checkpoint_stays(tmp_path, monkeypatch, capsys, method):
-    spoil(monkeypatch, 6, lambda module: module.network.head.projection.bias.fill_(torch.nan))
+    spoil(monkeypatch, 6, lambda module: module.model.head.projection.bias.fill_(torch.nan))
     assert main(["train", *arguments(tmp_path, "trainer.log_every=100", *method)]) == 1
     assert "NaN or infinite at step 6. The likely cause" in capsys.readouterr().err
     state = load_checkpoint(tmp_path / "last.ckpt")
-    assert state["step"] == (5 if "loss=arcface" in method else 4)
+    assert state["global_step"] == (5 if "loss=arcface" in method else 4)
     assert all(value.isfinite().all() for value in state["state_dict"].values())
 
 
 def test_weights_that_the_last_update_broke_are_never_saved(tmp_path, monkeypatch):
     def poison(module, optimizer):
-        if module.step == 7:
-            module.network.head.projection.bias.grad.fill_(torch.nan)
+        if module.global_step == 7:
+            module.model.head.projection.bias.grad.fill_(torch.nan)
 
     monkeypatch.setattr(MetricModule, "on_before_optimizer_step", poison)
     with pytest.raises(RunError, match="weights became NaN or infinite at step 8"):
         train(tmp_path)
-    assert load_checkpoint(tmp_path / "last.ckpt")["step"] == 4
+    assert load_checkpoint(tmp_path / "last.ckpt")["global_step"] == 4
 
 
 @pytest.mark.parametrize(("more", "seen"), [([], 8), (["data.val_fraction=0", "trainer.log_every=100"], 7)])
 def test_a_collapse_is_named_by_its_step_and_the_good_checkpoint_stays(tmp_path, monkeypatch, more, seen):
     def flatten(module):
-        module.network.head.projection.weight.zero_()
-        module.network.head.projection.bias.fill_(1)
+        module.model.head.projection.weight.zero_()
+        module.model.head.projection.bias.fill_(1)
 
     spoil(monkeypatch, 7, flatten)
     with pytest.raises(RunError, match=f"collapsed at step {seen}"):
         train(tmp_path, "optimizer.lr=0", *more)
-    assert load_checkpoint(tmp_path / "last.ckpt")["step"] == 4
+    assert load_checkpoint(tmp_path / "last.ckpt")["global_step"] == 4
 
 
-def test_one_batch_of_equal_images_stops_nothing():
-    health, varied = Health(max_steps=100, needs_pairs=True), torch.eye(4)
-    for embeddings in [varied, varied[[0, 0, 0, 0]]] * 10 + [varied]:
-        health.note(torch.tensor(1.0), embeddings)
-    health.look(21)
-    assert health.collapsed == 0
+def test_one_batch_of_equal_images_stops_nothing(tmp_path, monkeypatch):
+    step = MetricModule.training_step
+
+    def every_other(module, batch, batch_idx):
+        inputs, labels = batch
+        return step(module, (inputs[[0] * 16] if module.global_step % 2 == 0 else inputs, labels), batch_idx)
+
+    monkeypatch.setattr(MetricModule, "training_step", every_other)
+    assert train(tmp_path, "backbone.freeze_batch_norm=true").finished
 
 
 @pytest.mark.parametrize(
@@ -105,8 +108,8 @@ def test_a_deep_network_from_scratch_is_not_taken_for_collapsed(tmp_path):
 
 
 def test_batches_without_pairs_stop_the_run(tmp_path, monkeypatch):
-    spoil(monkeypatch, 1, lambda module: setattr(module, "labels", torch.arange(len(module.labels))))
-    with pytest.raises(RunError, match="Up to step 5, no image in a batch has had both a positive and"):
+    spoil(monkeypatch, 1, lambda module: setattr(module.trainer.datamodule.stream, "labels", np.arange(180)))
+    with pytest.raises(RunError, match="Up to step 6, no image in a batch has had both a positive and"):
         train(tmp_path)
 
 

@@ -49,9 +49,9 @@ def test_a_crashed_run_resumes_bit_for_bit(tmp_path, capsys, method):
 def test_batch_norm_keeps_its_mode_across_validation_and_mining(tmp_path, monkeypatch, frozen):
     modes, step = set(), MetricModule.training_step
 
-    def watched(module, loaded):
+    def watched(module, batch, batch_idx):
         modes.update(part.training for part in module.modules() if isinstance(part, nn.BatchNorm2d))
-        return step(module, loaded)
+        return step(module, batch, batch_idx)
 
     monkeypatch.setattr(MetricModule, "training_step", watched)
     folder = train(tmp_path, *STATEFUL, f"backbone.freeze_batch_norm={frozen}")

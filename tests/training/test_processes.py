@@ -60,7 +60,7 @@ def test_ranks_end_together_whoever_is_stopped_or_killed(job, tmp_path):
     running, ranks = started()
     running.signal_group(signal.SIGINT)
     assert running.wait() == 130, running.output
-    step = load_checkpoint(run / "last.ckpt")["step"]
+    step = load_checkpoint(run / "last.ckpt")["global_step"]
     assert running.output.splitlines()[-1].startswith(f"Asked to stop, and saved after step {step}.")
     assert step == logged_steps(run) and not any(map(is_running, ranks))
 

@@ -10,10 +10,17 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
 
 from metriclab.errors import InputError
 from metriclab.runs.folder import RunFolder
-from metriclab.training.checkpoint import load_checkpoint
 from metriclab.training.module import MetricModule
-from metriclab.training.settings import TrainerSettings
-from tests.training.jobs import LOOPBACK, STATEFUL, TOKENS, Job, assert_same_run, before, train
+from tests.training.jobs import (
+    LOOPBACK,
+    STATEFUL,
+    TOKENS,
+    Job,
+    assert_same_run,
+    before,
+    train,
+    training_state,
+)
 
 # Adam would hide a wrong scale of the gradients, and BatchNorm sees only a rank's share of the batch.
 PLAIN = ["optimizer=sgd", "optimizer.lr=0.001", "trainer.max_steps=4", "trainer.val_every=2"]
@@ -56,12 +63,13 @@ def train_each_method():
 
     def record(module, optimizer):
         gradients = {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
-        steps[method][-1] |= {"gradients": gradients, "embeddings": module.last[0].embeddings.detach()}
+        steps[method][-1] |= {"gradients": gradients, "embeddings": module.last_batch.embeddings.detach()}
+        steps[method][-1]["rows"] = module.last_batch.rows
 
     before(
         MetricModule,
         "training_step",
-        lambda _, loaded: steps[method].append({"rows": torch.tensor(loaded.rows)}),
+        lambda *_: steps[method].append({}),
     )
     before(MetricModule, "on_before_optimizer_step", record)
     for method, overrides in METHODS.items():
@@ -107,7 +115,7 @@ def test_two_ranks_have_the_batches_and_gradients_of_one(one_and_two, method):
 @pytest.mark.parametrize("method", METHODS)
 def test_two_ranks_have_the_weights_and_scores_of_one(one_and_two, method):
     one, two = (RunFolder(folder / "0" / method) for folder in one_and_two)
-    states = [load_checkpoint(run.checkpoint) for run in (one, two)]
+    states = [training_state(run.path) for run in (one, two)]
     for part in ("state_dict", "batches", "curves"):
         torch.testing.assert_close(states[0][part], states[1][part], rtol=1e-5, atol=1e-5)
     for part in ("step", "val", "test", "baseline"):
@@ -153,8 +161,8 @@ def stop_and_go_on():
     overrides = [*STATEFUL, "batch_size=18", "trainer.devices=3"]
     train("whole", *overrides)
 
-    def stop(module, loaded):
-        if module.step == 4 and module.rank.index == 2:
+    def stop(module, *_):
+        if module.global_step == 4 and module.global_rank == 2:
             signal.raise_signal(signal.SIGTERM)
 
     before(MetricModule, "training_step", stop)
@@ -184,6 +192,6 @@ def test_a_signal_to_one_rank_stops_all_and_they_resume_bit_for_bit(tmp_path, mo
         ({"devices": 1000, "accelerator": "cuda"}, "this machine has"),
     ],
 )
-def test_settings_that_cannot_work_are_refused(settings, message):
+def test_settings_that_cannot_work_are_refused(settings, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        TrainerSettings(**settings)
+        train(tmp_path, "batch_size=2000", *(f"trainer.{name}={value}" for name, value in settings.items()))

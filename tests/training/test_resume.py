@@ -17,7 +17,7 @@ from metriclab.errors import InputError
 from metriclab.runs.folder import RunFolder
 from metriclab.training.checkpoint import load_checkpoint
 from metriclab.training.curves import Curves
-from metriclab.training.supervisor import Supervisor
+from metriclab.training.health import Health
 from tests.training.jobs import (
     ENDLESS,
     STATEFUL,
@@ -97,25 +97,25 @@ def test_signals_to_the_whole_group_save_and_exit_with_their_number(job, tmp_pat
         assert stopped.wait() == 128 + number, stopped.output
         assert f"saved after step {step}. Run the same command with run_dir={run}" in stopped.output
         assert "Traceback" not in stopped.output
-        assert load_checkpoint(run / "last.ckpt")["step"] == step
+        assert load_checkpoint(run / "last.ckpt")["global_step"] == step
     train(run, *STATEFUL)
     assert_same_run(run, undisturbed["bank and memory"])
 
 
 def terminate_as_training_starts():
-    before(Supervisor, "on_train_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+    before(Health, "on_train_start", lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def test_sigterm_while_lightning_sets_up_is_not_lost(job, tmp_path):
     stopped = job().train(tmp_path / "run", prepare=terminate_as_training_starts)
     assert stopped.wait() == 143, stopped.output
-    assert load_checkpoint(tmp_path / "run/last.ckpt")["step"] == 1
+    assert load_checkpoint(tmp_path / "run/last.ckpt")["global_step"] == 1
 
 
 def test_a_launchers_own_handler_runs_after_the_save_and_may_let_the_run_go_on(tmp_path, undisturbed):
     saved = []
     previous = signal.signal(
-        signal.SIGTERM, lambda *_: saved.append(load_checkpoint(tmp_path / "last.ckpt")["step"])
+        signal.SIGTERM, lambda *_: saved.append(load_checkpoint(tmp_path / "last.ckpt")["global_step"])
     )
     try:
         train(tmp_path, *STATEFUL, listeners=[lambda row: row["step"] == 3 and signal.raise_signal(15)])
@@ -130,7 +130,7 @@ def fill_disk(*_):
 
 
 def fill_disk_when_trained():
-    before(Supervisor, "on_train_end", fill_disk)
+    before(Health, "on_train_end", fill_disk)
 
 
 def test_a_failing_write_leaves_the_previous_checkpoint_whole_and_says_so(job, tmp_path, undisturbed):
@@ -143,7 +143,7 @@ def test_a_failing_write_leaves_the_previous_checkpoint_whole_and_says_so(job, t
         assert failed.wait() == 1, failed.output
         assert says in failed.output and "File too large" in failed.output
         assert "Traceback" not in failed.output and not list(run.glob(".*.partial"))
-        assert torch.load(run / "last.ckpt", weights_only=True)["step"] == saved
+        assert torch.load(run / "last.ckpt", weights_only=True)["global_step"] == saved
     train(run, *STATEFUL)
     assert_same_run(run, undisturbed["bank and memory"])
 
@@ -177,8 +177,8 @@ def test_the_clock_writes_checkpoints_between_validations(job, tmp_path):
     run = tmp_path / "run"
     running = job().train(run, *ENDLESS, "trainer.checkpoint_minutes=0.002")
     running.reaches((run / "last.ckpt").exists)
-    first = load_checkpoint(run / "last.ckpt")["step"]
-    wait_for(lambda: load_checkpoint(run / "last.ckpt")["step"] > first)
+    first = load_checkpoint(run / "last.ckpt")["global_step"]
+    wait_for(lambda: load_checkpoint(run / "last.ckpt")["global_step"] > first)
 
 
 def test_a_resumed_run_keeps_its_wandb_id(job, tmp_path):

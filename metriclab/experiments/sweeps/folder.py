@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from filelock import FileLock
 
+from metriclab import __version__
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
+from metriclab.experiments.code import with_code
 from metriclab.experiments.config import Draft, PairingError
 from metriclab.experiments.overrides import key_of
 from metriclab.experiments.sweeps.planning import Job
-from metriclab.runs.config import Config
+from metriclab.runs.config import Config, differences, flatten
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.storage import replacing
 
@@ -59,8 +61,10 @@ class SweepFolder:
         with RunFolder(self.path).claim():
             earlier = self.jobs()
             by_digest = {job.digest: job for job in earlier.values() if (self.path / job.name).is_dir()}
+            digests = {job.digest for job in jobs}
+            unclaimed = [job for digest, job in by_digest.items() if digest not in digests]
             for job in jobs:
-                if job.draft and (known := by_digest.get(job.digest)):
+                if job.draft and (known := by_digest.get(job.digest) or self._same_as(job, unclaimed)):
                     job.name, job.status = known.name, "finished" if known.status == "finished" else "pending"
                 if job.draft:
                     check(job)
@@ -106,6 +110,28 @@ class SweepFolder:
         return config | {
             "overrides": [item for item in config["overrides"] if not key_of(item).startswith("tune.")]
         }
+
+    def changes(self, job: Job, name: str) -> list[str] | None:
+        """How `job` differs from the run in the subfolder `name`, if there is one."""
+        if not (job.draft and (run := RunFolder(self.path / name)).configured):
+            return None
+        config = with_code(self.config_for(job.draft, name))
+        # The stored config has a value for each `auto`; the run itself compares those.
+        unresolved = tuple(f"{key}: " for key, value in flatten(config).items() if value == "auto")
+        return [line for line in differences(run.config(), config) if not line.startswith(unresolved)]
+
+    def _same_as(self, job: Job, earlier: list[Job]) -> Job | None:
+        """A job's digest changes with every setting that a release adds, but its stored config still tells."""
+        for other in earlier:
+            if set(other.overrides) <= set(job.typed) and (
+                self.changes(job, other.name) == [] and self._began_earlier(other.name)
+            ):
+                earlier.remove(other)
+                return other
+        return None
+
+    def _began_earlier(self, name: str) -> bool:
+        return RunFolder(self.path / name).config().get("release") != __version__
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Job]]:

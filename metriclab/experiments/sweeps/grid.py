@@ -14,7 +14,7 @@ from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.experiments.sweeps.launching import Launcher, WorkerKilled, require_launcher, saying_to
 from metriclab.experiments.sweeps.planning import Job, plan
-from metriclab.runs.config import Config, differences, flatten
+from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
 
 
@@ -70,15 +70,11 @@ def _check_folder(folder: SweepFolder, job: Job) -> None:
     run = RunFolder(folder.path / job.name)
     if not run.finished:
         job.status = "pending"
-    if job.draft and job.status == "pending" and run.configured:
-        config = with_code(folder.config_for(job.draft, job.name))
-        # The stored config has a number for each `auto`; the run itself compares those.
-        unsettled = tuple(f"{key}: " for key, value in flatten(config).items() if value == "auto")
-        if changes := [line for line in differences(run.config(), config) if not line.startswith(unsettled)]:
-            raise InputError(
-                f"{run.path} holds a run that differs from this job in {'; '.join(changes)}. "
-                "Choose another run_dir, or list both values to compare them."
-            )
+    if job.status == "pending" and (changes := folder.changes(job, job.name)):
+        raise InputError(
+            f"{run.path} holds a run that differs from this job in {'; '.join(changes)}. "
+            "Choose another run_dir, or list both values to compare them."
+        )
 
 
 def _run_past_kills(

@@ -200,7 +200,11 @@ class Search:
         unknown = [name for name in terms if name in AS_FORMAT_1 or name.startswith("code.")] * (
             before is not stored
         )
-        if changes := diff(before, {"the data": before.get("the data")} | terms, unknown):
+        if changes := diff(
+            decisive({k: v for k, v in before.items() if v != "{}"}),
+            {"the data": before.get("the data")} | terms,
+            unknown,
+        ):
             raise InputError(
                 f"{self.path} holds a search that differs from this one in {'; '.join(changes)}. "
                 "Choose another run_dir."

@@ -28,34 +28,35 @@ class SquaredContrastive(pml.ContrastiveLoss):
 def cases(dim: int, per_class: int, classes: int) -> dict[str, tuple]:
     """Our loss and miner, and then PML's."""
 
-    def proxy(name: str, **options: float) -> tuple:
-        ours, theirs = getattr(losses, name)(classes, dim), getattr(pml, name)(classes, dim, **options)
+    def proxy(name: str, *settings: float, **options: float) -> tuple:
+        ours = getattr(losses, name)(classes, dim, *settings)
+        theirs = getattr(pml, name)(classes, dim, **options)
         ((key, weight),) = theirs.named_parameters()
         weight.data.copy_(ours.weight.T if key == "W" else ours.weight)
         return ours, None, theirs, None
 
     triplet, theirs = losses.WeightedTripletLoss(0.2), partial(pml.TripletMarginLoss, 0.2)
-    similarity, band = losses.MultiSimilarityLoss(), partial(miners.TripletMarginMiner, 0.2)
-    mined = mining.MultiSimilarityMiner(), pml.MultiSimilarityLoss(), miners.MultiSimilarityMiner()
-    weighted = mining.DistanceWeightedMiner(), pml.MarginLoss(), miners.DistanceWeightedMiner()
+    similarity, band = losses.MultiSimilarityLoss(beta=50), partial(miners.TripletMarginMiner, 0.2)
+    mined = mining.MultiSimilarityMiner(0.1), pml.MultiSimilarityLoss(), miners.MultiSimilarityMiner()
+    weighted = mining.DistanceWeightedMiner(0.5, 1.4), pml.MarginLoss(), miners.DistanceWeightedMiner()
     # PML has no pull and no targets, so both sides do the push alone, with every positive a target.
-    push = losses.LMNNLoss(k=per_class - 1, mu=1.0)
+    push = losses.LMNNLoss(k=per_class - 1, mu=1.0, margin=0.2)
     return {
         "triplet, all": (triplet, None, theirs(), None),
         "triplet, semi_hard": (triplet, mining.SemiHardMiner(0.2), theirs(), band("semihard")),
         "triplet, hard": (triplet, mining.HardMiner(), theirs(), band("hard")),
         "triplet, hardest": (triplet, mining.HardestMiner(), theirs(), miners.BatchHardMiner()),
-        "triplet, random": (triplet, mining.RandomMiner(), theirs(triplets_per_anchor=1), None),
+        "triplet, random": (triplet, mining.RandomMiner(1), theirs(triplets_per_anchor=1), None),
         "lmnn": (push, None, theirs(distance=distances.LpDistance(power=2)), None),
         "contrastive": (losses.ContrastiveLoss(1.3), None, SquaredContrastive(neg_margin=1.3), None),
         "multi_similarity, all": (similarity, None, pml.MultiSimilarityLoss(), None),
         "multi_similarity, mined": (similarity, *mined),
         "supcon": (losses.SupConLoss(), None, pml.SupConLoss(reducer=reducers.MeanReducer()), None),
-        "margin, distance_weighted": (losses.MarginLoss(), *weighted),
-        "normalized_softmax": proxy("NormalizedSoftmaxLoss"),
-        "cosface": proxy("CosFaceLoss"),
-        "arcface": proxy("ArcFaceLoss", margin=28.6479),
-        "proxy_anchor": proxy("ProxyAnchorLoss"),
+        "margin, distance_weighted": (losses.MarginLoss(0.2), *weighted),
+        "normalized_softmax": proxy("NormalizedSoftmaxLoss", 20),
+        "cosface": proxy("CosFaceLoss", 0.35, 64),
+        "arcface": proxy("ArcFaceLoss", 0.5, 64, margin=28.6479),
+        "proxy_anchor": proxy("ProxyAnchorLoss", 0.1, 32),
     }
 
 
@@ -102,7 +103,8 @@ def run(bench: Bench) -> None:
     summary = f"{geometric_mean(ratios):.2f}× in the geometric mean, and {min(ratios):.2f}× at the least"
     bench.notes.append(f"Without the rows that count triplets: {summary}.")
 
-    size, loss, miner = 256 if bench.quick else 8192, losses.WeightedTripletLoss(), mining.SemiHardMiner()
+    size = 256 if bench.quick else 8192
+    loss, miner = losses.WeightedTripletLoss(0.2), mining.SemiHardMiner(0.2)
     ours = partial(step, loss, miner, *clustered(size, 512, 4, device))
     bench.compare(f"triplet, semi_hard: {size} × 512", ours, {}, None)
     memory, (x, y) = mining.CrossBatchMemory(2 * size, 512).to(device), clustered(2 * size, 512, 4, device)

@@ -10,16 +10,16 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from metriclab.training.settings import TrainerSettings
 
 from metriclab.console import console
-from metriclab.samplers.class_balanced import ClassBalancedSampler
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
 from metriclab.heap import memory_reused
 from metriclab.models.precision import compute_dtype
 from metriclab.runs.folder import RunFolder
+from metriclab.samplers.class_balanced import ClassBalancedSampler
 from metriclab.training.loader import BatchStream
-from metriclab.training.settings import TrainerSettings
 
 from .. import peers
 from ..harness import Bench, Timed, close, command, script

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from metriclab.experiments.recipe import Recipe
 
 from metriclab.choices import config_groups
 from metriclab.cli.main import main
 from metriclab.errors import RunError
 from metriclab.experiments.config import compose_config, compose_draft
-from metriclab.experiments.recipe import Recipe
 from metriclab.experiments.tuning import trials
 from metriclab.experiments.tuning.experiment_file import write_experiment
 from metriclab.experiments.tuning.spaces import Choice, Range, space_of, split_ranges

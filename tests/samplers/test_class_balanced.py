@@ -3,8 +3,8 @@ import pickle
 import numpy as np
 import pytest
 
-from metriclab.samplers.class_balanced import ClassBalancedSampler
 from metriclab.errors import InputError
+from metriclab.samplers.class_balanced import ClassBalancedSampler
 
 
 def labels_of(sizes):

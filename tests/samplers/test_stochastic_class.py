@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from metriclab.errors import InputError
-from metriclab.mining.stochastic_class import StochasticClassSampler
+from metriclab.samplers import StochasticClassSampler
 
 
 class World:
@@ -25,8 +26,9 @@ class World:
         return self.embeddings[rows].clone()
 
     def sampler(self, batch_size=24, **settings):
-        sampler = StochasticClassSampler(self.labels, batch_size, 0, self.signatures, **settings)
-        sampler.start(self.embed)
+        sampler = StochasticClassSampler(self.labels, batch_size, **settings)
+        sampler.connect(self.embed, SimpleNamespace(proxies=self.signatures))
+        sampler(1000)  # the first batch fills the bank
         return sampler
 
     def closest(self, anchors, candidates, count):
@@ -63,7 +65,7 @@ def test_a_batch_is_its_anchors_and_uniform_draws_from_the_instance_pool(feature
     sampler = world.sampler(features=features, per_class=4, alphas=[3], beta=2)
     places = []
     for step in range(20):
-        batch = sampler.choose(step, world.embed)[0]
+        batch = sampler(step)[0]
         assert len(set(batch)) == 24
         assert len(set(world.labels[batch[:4]])) == 1
         pool = world.pools(batch[:4], classes=15, instances=40)[1]
@@ -78,7 +80,7 @@ def test_anchor_classes_and_alphas_are_drawn_from_all():
     anchors, pool_sizes = Counter(), set()
     for step in range(300):
         world.embedded = 0
-        anchors[world.labels[sampler.choose(step, world.embed)[0, 0]]] += 1
+        anchors[world.labels[sampler(step)[0, 0]]] += 1
         pool_sizes.add(round((world.embedded - 4) / 12))  # α (K − 1) classes of 6, and K − 1 = 2
     assert set(anchors) == set(range(1, 31))  # never the class with no positive
     assert pool_sizes == {3, 4, 5}
@@ -95,7 +97,7 @@ def test_small_classes_still_fill_the_batch(sizes):
     world = World(sizes)
     sampler = world.sampler(per_class=10, alphas=[1])
     for step in range(5):
-        batch = sampler.choose(step, world.embed)[0]
+        batch = sampler(step)[0]
         anchor_size = sizes[world.labels[batch[0]]]
         assert len(batch) == 24
         assert len(set(batch)) == min(24, sum(sizes) - max(0, anchor_size - 10))
@@ -111,9 +113,9 @@ def test_signatures_start_at_the_class_means():
 def test_the_bank_embeds_nothing_more_and_refreshes_the_stalest_rows():
     world = World([12] * 20)
     sampler = world.sampler(refresh_every=5)
-    world.embedded, seen = 0, set()
+    world.embedded, seen = 0, set(np.flatnonzero(sampler.last_chosen >= 0))
     for step in range(20):
-        lines = sampler.choose(step, world.embed)
+        lines = sampler(step)
         seen |= set(lines[0])
         assert len(lines) == (2 if step % 5 == 4 else 1)
         if len(lines) == 2:
@@ -128,7 +130,7 @@ def test_at_the_scale_of_sop_both_pools_stay_small():
     world = World([5] * 11_318, dim=16)
     sampler = world.sampler(64, features="fresh", beta=2)
     world.embedded = 0
-    batch = sampler.choose(0, world.embed)[0]
+    batch = sampler(0)[0]
     assert len(set(batch)) == 64
     assert world.embedded <= 4 + 5 * 15 * 5
     assert np.mean(np.bincount(world.labels[batch])[world.labels[batch]] > 1) > 0.6  # most have a positive
