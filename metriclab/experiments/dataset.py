@@ -77,7 +77,7 @@ def read(settings: Settings) -> Source:
     if backbone and samples.vectors is None:
         size = image_size(settings, backbone.expects.size, _shorter_side(samples))
     with progress_bar("Checking images") as progress:
-        check = check_samples(samples, settings.data.skip_broken, size, progress)
+        check = check_samples(samples, settings.data.skip_broken, size, progress, settings.data.revision)
     return Source(check, check.pictures, size)
 
 

@@ -20,7 +20,7 @@ from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.overrides import key_of
 from metriclab.runs.config import Config, decisive, differences, with_stored_defaults, with_values
 from metriclab.runs.folder import RunFolder
-from metriclab.runs.migrations import AS_FORMAT_1, keeps_format1_split
+from metriclab.runs.migrations import AS_FORMAT_1, as_read_then, keeps_format1_split
 from metriclab.training.ranks import Rank
 
 
@@ -59,7 +59,7 @@ def as_started(config: Config) -> Config:
         with suppress(PairingError):  # the user has named another loss, and will be shown that difference
             again = compose_config([*map("=".join, earlier.items()), *overrides], config_dir)
             config = config | {key: again[key] for key in (*earlier, "choices") if key in again}
-    return with_stored_defaults(stored, config)
+    return as_read_then(with_stored_defaults(stored, config), folder.record())
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def opened(experiment: Experiment, rank: Rank, asked: Config) -> Iterator[RunFol
         rank.first_does(lambda: _claim(folder, config, experiment, fingerprint, held))
         today = decisive(described(asked))
         if kept := [
-            f"{name}={value}" for name, value in used.items() if today.get(name, value) not in (value, "auto")
+            f"{name}={value}" for name, value in used.items() if today.get(name) not in (value, "auto", None)
         ]:
             say(f"Another release started this run, which keeps its settings: {', '.join(kept)}.")
         yield folder

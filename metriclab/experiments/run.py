@@ -1,6 +1,7 @@
 """The one function that takes a config to a finished run folder, whoever launches it."""
 
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -50,7 +51,7 @@ def run_experiment(
 
     rank = join(settings.trainer)
     console.quiet |= not rank.is_first
-    with _explaining_memory(), cache_lease(), quietly():
+    with _explaining(), cache_lease(), quietly():
         experiment = build_experiment(settings)
         callbacks = listed([build(experiment.resolved.config.get("callbacks"), "callbacks"), callbacks])
         if any(settings.trainer_arguments.values()):  # so that what Lightning refuses leaves no folder
@@ -59,7 +60,7 @@ def run_experiment(
             if rank.first_does(lambda: folder.finished):
                 say("This run has finished already.")
             else:
-                with _explaining_files(folder):
+                with _explaining(folder):
                     _train(experiment, rank, folder, callbacks, listeners)
             rank.everyone(None)  # no rank leaves before the results are written
     return folder
@@ -118,34 +119,31 @@ def _plan(experiment: Experiment, rank: Rank) -> str:
 
 
 @contextmanager
-def _explaining_files(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"The run stopped: {error}. What it had saved is whole: mend the cause, and run the same command "
-            f"with run_dir={folder.path} to go on."
-        ) from error
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
+def _explaining(folder: RunFolder | None = None) -> Iterator[None]:
+    """Say what to do about a lack of memory, a dead worker or, once there is a `folder`, a failed write."""
     try:
         yield
     except RunError:
         raise
-    except (MemoryError, RuntimeError) as error:
-        # Only CUDA's own allocator has an error class for this.
-        if re.search(r"DataLoader worker \(pid|shared memory", str(error)):
-            raise RunError(
+    except (MemoryError, RuntimeError, OSError, EOFError) as error:
+        waiting = any(frame.name == "_try_get_data" for frame in traceback.extract_tb(error.__traceback__))
+        if waiting or re.search(r"DataLoader worker \(pid|shared memory", str(error)):
+            advice = (
                 "A process that loads images has died, most likely for lack of memory or of room in "
                 "/dev/shm. Lower trainer.workers, and run the same command with the same run_dir."
-            ) from error
-        if isinstance(error, MemoryError) or re.search(
+            )
+        elif isinstance(error, MemoryError) or re.search(
             "out of memory|allocate memory|ALLOC_FAILED", str(error)
         ):
-            raise RunError(
+            advice = (
                 "Out of memory. Lower batch_size, data.image_size or memory, keep the batch with chunk_size=32, "
                 "or train less of the backbone (backbone.train_blocks=2), in a new run_dir."
-            ) from error
-        raise
+            )
+        elif folder and isinstance(error, OSError):
+            advice = (
+                f"The run stopped: {error}. What it had saved is whole: mend the cause, and run the same command "
+                f"with run_dir={folder.path} to go on."
+            )
+        else:
+            raise
+        raise RunError(advice) from error

@@ -7,7 +7,21 @@ from typing import Any
 from metriclab.reports.finding import Run
 from metriclab.reports.paths import without_home
 
-_GROUPS = ("experiment", "data", "backbone", "head", "loss", "miner", "optimizer", "trainer")
+_GROUPS = (
+    "experiment",
+    "data",
+    "backbone",
+    "head",
+    "loss",
+    "miner",
+    "sampler",
+    "distance",
+    "module",
+    "optimizer",
+    "scheduler",
+    "callbacks",
+    "trainer",
+)
 _METRICS = {
     "r_precision": "R-precision",
     "map@r": "MAP@R",
@@ -73,6 +87,10 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
     chosen = [group for group in _GROUPS if len({choice.get(group) for choice in choices}) > 1]
     usual_miners = all(run.config["choices"].get("miner") == _usual_miner(run) for run in runs)
     shown = [group for group in chosen if group != "miner" or group in swept or not usual_miners]
+    if "miner" in shown and len({(choice.get("miner"), choice.get("sampler")) for choice in choices}) == len(
+        {choice.get("miner") for choice in choices}
+    ):
+        shown = [group for group in shown if group != "sampler"]  # the miner has chosen it
     methods = [[f"{group}={choice[group]}" for group in shown if choice.get(group)] for choice in choices]
 
     asked = varying(runs, swept)

@@ -77,6 +77,13 @@ def migrated_config(stored: Config) -> Config:
     return config
 
 
+def as_read_then(config: Config, record: dict[str, Any]) -> Config:
+    """Format 1 took each folder for a class, even where its name recurs. Only a given depth still does."""
+    if record["format"] == 1 and config["data"].get("label_depth", 0) is None:
+        return config | {"data": config["data"] | {"label_depth": 99}}
+    return config
+
+
 def migrated_checkpoint(
     old: dict[str, Any], batches_per_epoch: int, scheduler: Callable[..., Any] | None, baseline_fits: bool
 ) -> dict[str, Any]:

@@ -16,7 +16,7 @@ MISTAKES = {
     "train --seed=1": "as in seed=1",
     "train --fast seed=1": "no option --fast",
     "embed runs/shop photos": "required: -o/--output. See `metriclab embed --help`",
-    "evaluate a.npz --jsn": "--jsn. ",
+    "evaluate a.npz --jsn": "--jsn. See `metriclab evaluate --help`",
     "train photos": "data=folder data.root=photos",
     "train data=photos.csv": "data=csv data.root=photos.csv",
     "train data=csv data.root=photos": "Try data=folder",

@@ -87,7 +87,7 @@ def test_a_newer_format_is_refused(runs, capsys, name):
         torch.save(load_checkpoint(path) | {"format": 99}, path)
     before = contents(path.parent)
     assert main(["train", *arguments(path.parent, LAST)]) == 2
-    assert f"{path} has format 99, and this metriclab reads up to 1." in capsys.readouterr().err
+    assert f"{path} has format 99, and this metriclab reads up to 2." in capsys.readouterr().err
     assert contents(path.parent) == before
 
 

@@ -44,7 +44,7 @@ def settings_for(reader: Callable[..., Samples], data: Settings) -> Settings:
 def lasting_settings(data: Settings) -> Settings:
     """Those of a run's `data` settings that also say how to read other images. `_target_` is never one."""
     names = {name for reader in READERS.values() for name in settings_for(reader, data)}
-    names = (names | {"set_aside", "detect_catch_all"}) - {"root", "download", "require_labels"}
+    names = (names | {"set_aside", "detect_catch_all"}) - {"root", "image_root", "download", "require_labels"}
     return {key: value for key, value in data.items() if key in names}
 
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from metriclab.training.settings import TrainerSettings
+from joblib import cpu_count
 
 from metriclab.console import console
 from metriclab.experiments.config import compose_config
@@ -72,10 +72,10 @@ def ours(
 def theirs(name: str, size: int, folder: Path, batch: int, tuned: bool, steps: int, lap: int) -> tuple:
     """The arguments of `peers.train`."""
     labels = np.unique([path.parent.name for path in folder.glob("*/*")], return_inverse=True)[1]
-    choose, trainer = ClassBalancedSampler(np.sort(labels), batch, 4, seed=0), TrainerSettings()
-    bf16 = tuned and compute_dtype("auto", torch.device(trainer.device_type)) == torch.bfloat16
+    choose, gpu = ClassBalancedSampler(np.sort(labels), batch, 4, seed=0), torch.cuda.is_available()
+    bf16 = tuned and compute_dtype("auto", torch.device("cuda" if gpu else "cpu")) == torch.bfloat16
     batches = [choose(step).tolist() for step in range(steps)]
-    return name, size, folder, batches, tuned, bf16, trainer.loader_workers, lap
+    return name, size, folder, batches, tuned, bf16, min(8, max(1, cpu_count() - 1)) * gpu, lap
 
 
 def their_run(case: tuple, tuned: bool, steps: int, lap: int) -> tuple:

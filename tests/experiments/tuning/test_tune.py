@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from metriclab.experiments.recipe import Recipe
 
 from metriclab.choices import config_groups
 from metriclab.cli.main import main
 from metriclab.errors import RunError
+from metriclab.experiments.components import factory
 from metriclab.experiments.config import compose_config, compose_draft
+from metriclab.experiments.experiment import build_experiment
+from metriclab.experiments.settings import Settings
 from metriclab.experiments.tuning import trials
 from metriclab.experiments.tuning.experiment_file import write_experiment
 from metriclab.experiments.tuning.spaces import Choice, Range, space_of, split_ranges
@@ -76,11 +78,10 @@ def test_methods_get_one_budget_and_start_from_their_defaults(tune):
     assert [len(rows) for rows in tables] == [2, 2, 2]
 
     default, drawn = tables[0]
-    recipe = Recipe(compose_config(["loss=contrastive"]))
-    rate = recipe.optimizer.settled(None, False).lr
+    rate = 5e-4  # for a head alone
     assert (float(default["optimizer.lr"]), float(default["loss.margin"])) == (
         rate,
-        recipe.config["loss"]["margin"],
+        compose_config(["loss=contrastive"])["loss"]["margin"],
     )
     assert rate / 10 <= float(drawn["optimizer.lr"]) <= rate * 10
 
@@ -202,13 +203,17 @@ def test_the_command_line_fixes_replaces_and_adds_to_the_space():
 @pytest.mark.parametrize(
     "choice", [f"{group}={name}" for group in ("loss", "miner") for name in config_groups()[group]]
 )
-def test_each_shipped_space_holds_its_default_and_only_valid_values(choice):
-    draft = compose_draft([choice])
+def test_each_shipped_space_holds_its_default_and_only_valid_values(choice, vectors):
+    draft = compose_draft([choice, *vectors])
     config = draft.resolve()
     for name, dimension in space_of(config, [], {}).items():
         assert flatten(config)[name] in dimension
         for value in dimension.values if isinstance(dimension, Choice) else (dimension.low, dimension.high):
-            Recipe(draft.with_values({name: value}).resolve()).method(np.repeat(np.arange(40), 8), 8)
+            settings = Settings.of(draft.with_values({name: value}).resolve())
+            factory(settings.config["sampler"], "sampler")(
+                np.repeat(np.arange(40), 8), 64, seed=0, per_class=4
+            )
+            assert flatten(build_experiment(settings).resolved.config)[name] == value
 
 
 @pytest.mark.parametrize(
@@ -216,6 +221,12 @@ def test_each_shipped_space_holds_its_default_and_only_valid_values(choice):
     [
         ["backbone=resnet18", "loss=sum", "loss@loss.terms.second=arcface", "loss.terms.second.scale=9"],
         ["data=folder", "data.root=a, ${b}", "miner=semi_hard", "miner.margin=${loss.margin}"],
+        [
+            "miner=stochastic_class_only",
+            "miner.signature_weight=0.5",
+            "scheduler=step",
+            "callbacks=early_stopping",
+        ],
     ],
 )
 def test_an_experiment_file_gives_its_config_back(overrides, tmp_path):
