@@ -109,12 +109,16 @@ def build_experiment(settings: Settings, source: Source | None = None, download:
 
 
 def _encoder(settings: Settings, data: Data, download: bool) -> tuple[Encoder | None, Tensor]:
-    backbone, size, train = settings.backbone, data.source.image_size, data.parts["train"].take(slice(2))
+    backbone, size, two = (
+        settings.backbone,
+        data.source.image_size,
+        data.parts.get("val", data.parts["train"]).take(slice(2)),
+    )
     pooling = settings.head.pooling if settings.head else "native"
     if backbone and size:
         encoder = backbone.encoder(pooling, size, settings.data.resize, download, settings.data.revision)
-        return encoder, data.inputs(train, encoder.spec.preprocessing).load(np.arange(2))
-    example = data.inputs(train).load(np.arange(2))
+        return encoder, data.inputs(two, encoder.spec.preprocessing).load(np.arange(2))
+    example = data.inputs(two).load(np.arange(2))
     if example.ndim != (2 if backbone is None else 4 if backbone.takes_images else example.ndim):
         need = (
             "Give a backbone that takes them" if example.ndim > 2 else "Set backbone=none, or give your own"

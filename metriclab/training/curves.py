@@ -43,6 +43,11 @@ class Curves(AfterStep):
                 for name, value in trainer.callback_metrics.items()
                 if (validated if name.startswith("val") else logged)
             }
+            if logged and trainer.global_step % trainer.log_every_n_steps and not trainer.should_stop:  # type: ignore[attr-defined]
+                for logger in trainer.loggers:  # Lightning has sent them only this step's validation
+                    logger.log_metrics(
+                        {k: v for k, v in values.items() if k.startswith("train")}, trainer.global_step
+                    )
             self.add(values | validation_row(trainer.global_step, module.scores if validated else None))
 
     def add(self, row: Row) -> None:

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from metriclab.models.embedder import Embedder
 from metriclab.models.heads import LinearHead, WhiteningHead
 from metriclab.models.pooling import SecondOrder, create_pooling
 from metriclab.models.precision import compute_dtype
@@ -38,7 +39,7 @@ def test_whitening_inverts_the_shrunk_within_class_covariance(dim):
 
 
 def test_the_head_computes_in_float32_under_autocast():
-    head, features = LinearHead().create(16), torch.randn(4, 16)
+    head, features = Embedder(None, LinearHead().create(16)), torch.randn(4, 16)
     with torch.autocast("cpu", torch.bfloat16):
         embeddings = head(features)
     assert torch.equal(embeddings, head(features))
