@@ -25,6 +25,7 @@ from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
+from metriclab.runs.exporting import say_if_not_exportable
 from metriclab.runs.folder import RunFolder
 from metriclab.training.best import weights_of
 from metriclab.training.curves import Listener
@@ -75,6 +76,8 @@ def _train(
 ) -> None:
     say_once("\n".join(experiment.data.notes))
     say(_plan(experiment, rank))
+    if rank.is_first and not experiment.is_built_in:
+        say_if_not_exportable(experiment.model, experiment.example)
     model = experiment.model.to(rank.device)
     if experiment.settings.trainer.sync_batch_norm and model.encoder:
         from timm.layers import convert_sync_batchnorm  # Lightning's own drops timm's fused activations

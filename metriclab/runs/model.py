@@ -1,35 +1,22 @@
-"""A saved model: `model.json` for its shape and preprocessing, `model.safetensors` for its weights.
-
-Neither file can name code to run, and building the model from them needs no network.
-"""
+"""Between a PyTorch model and its stored files."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from metriclab.errors import InputError
 from metriclab.models.embedder import Embedder, Encoder, EncoderSpec, Head
-from metriclab.runs.folder import read_json
+from metriclab.runs.config import flatten
+from metriclab.runs.exporting import NotExportable, to_graph
+from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
+from metriclab.runs.stored import CARD, FORMAT, GRAPH, WEIGHTS, Card, Own, StoredModel
 from metriclab.storage import replacing
-
-FORMAT = 2
-
-
-@dataclass(frozen=True)
-class _Shape:
-    format: int
-    encoder: EncoderSpec | None
-    width: int
-    dim: int | None
-    sha256: str | None = None  # of model.safetensors; this and the next are absent from format 1
-    trained_on: Lineage | None = None
 
 
 def save_model(
@@ -37,34 +24,51 @@ def save_model(
 ) -> None:
     """Write `model` to `folder`, with what it was `trained_on` if that is known.
 
-    A model with parts of the user's own comes with an `example` batch of its inputs.
+    A model with parts of the user's own comes with an `example` batch of its inputs. It is exported now,
+    while its code is at hand.
     """
     weights = save({name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()})
-    head, spec = model.head, getattr(model.encoder, "spec", None)
-    width, dim = (0, 0) if example is not None else (head.width, head.dim if head.projection else None)
-    shape = _Shape(FORMAT, spec, width, dim, hashlib.sha256(weights).hexdigest(), trained_on)
-    with replacing(folder / "model.safetensors") as path:
-        path.write_bytes(weights)
-    with replacing(folder / "model.json") as path:
-        path.write_text(json.dumps(asdict(shape), indent=2) + "\n")
+    head, spec, own = model.head, getattr(model.encoder, "spec", None), None
+    if example is None:
+        width, dim = head.width, head.dim if head.projection else None
+    else:
+        own, width, dim = (
+            Own(tuple(example.shape[1:]), example.numpy(force=True).dtype.name, None, None),
+            0,
+            None,
+        )
+        try:
+            graph = to_graph(model, example)
+            own, dim = replace(own, sha256=_write(folder / GRAPH, graph.content)), graph.dim
+        except NotExportable as error:
+            own = replace(own, refusal=error.cause)
+    sha256, distance = _write(folder / WEIGHTS, weights), _distance_of(RunFolder(folder), own)
+    card = Card(FORMAT, spec and asdict(spec), width, dim, sha256, trained_on, own, distance)
+    _write(folder / CARD, (json.dumps(asdict(card), indent=2) + "\n").encode())
 
 
-def load_model(folder: Path) -> Embedder:
-    """The model in `folder`, in evaluation mode."""
-    shape = _read_shape(folder)
-    weights = _read_weights(folder, shape)
+def load_model(source: Path | StoredModel) -> Embedder:
+    """The built-in model in a run's folder or an index, in evaluation mode."""
+    stored = source if isinstance(source, StoredModel) else StoredModel.at(source)
+    if (card := stored.card).own:
+        raise InputError(
+            f"The model in {stored.place} has parts of your own, so it runs only as an ONNX graph, on a CPU. "
+            f"For PyTorch, build your network and load the run's {WEIGHTS} into it."
+        )
+    weights = _weights_of(stored)
     try:
-        model = Embedder(Encoder(shape.encoder) if shape.encoder else None, Head(shape.width, shape.dim))
+        encoder = None if card.encoder is None else Encoder(stored.parsed(EncoderSpec, card.encoder))
+        model = Embedder(encoder, Head(card.width, card.dim))
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise _damaged(folder, error) from error
+        raise stored.damaged(error) from error
     return model.eval()
 
 
 def inherit(model: Embedder, run: Path) -> bool:
     """Give `model` the weights of a finished run. True if that run's head fits as well as its backbone."""
-    shape = _read_shape(run)
-    weights = _read_weights(run, shape)
+    stored = StoredModel.at(run)
+    card, weights = stored.card, _weights_of(stored)
     backbone, head = (
         {name.removeprefix(part): value for name, value in weights.items() if name.startswith(part)}
         for part in ("encoder.network.", "head.")
@@ -72,12 +76,9 @@ def inherit(model: Embedder, run: Path) -> bool:
     head_fits = bool(head) and _shapes(head) == _shapes(model.head.state_dict())
     if backbone and model.encoder:
         if _shapes(backbone) != _shapes(model.encoder.network.state_dict()):
-            spec = shape.encoder
-            old = (
-                f"the backbone {spec.name} at {spec.preprocessing.size} px"
-                if spec
-                else "a backbone of its own"
-            )
+            old = "a backbone of its own"
+            if card.encoder and stored.preprocessing:
+                old = f"the backbone {card.encoder.get('name')} at {stored.preprocessing.size} px"
             raise InputError(
                 f"init_from: {run} has {old}, which does not fit this run's. Set backbone= and "
                 "data.image_size= to match."
@@ -86,7 +87,7 @@ def inherit(model: Embedder, run: Path) -> bool:
     elif (
         backbone
         or model.encoder
-        or not (head_fits or (not head and shape.width == getattr(model.head, "width", 0)))
+        or not (head_fits or (not head and card.width == getattr(model.head, "width", 0)))
     ):
         raise InputError(f"init_from: the model in {run} has other inputs or outputs than this run's.")
     if head_fits:
@@ -96,33 +97,29 @@ def inherit(model: Embedder, run: Path) -> bool:
 
 def lineage_of(folder: Path) -> Lineage:
     """What the model in `folder` was trained on."""
-    return _read_shape(folder).trained_on or Lineage.unrecorded(folder)
+    return StoredModel.at(folder).lineage
 
 
-def _read_shape(folder: Path) -> _Shape:
-    if not (folder / "model.json").is_file():
-        raise InputError(f"{folder} holds no model.json. Give the folder of a finished run.")
+def _distance_of(run: RunFolder, own: Own | None) -> str | None:
+    config = run.config() if run.configured else {}
+    if config.get("distance"):
+        return "its own distance"
+    # The built-in heads give unit vectors, which Euclidean distances and cosines rank alike.
+    return "Euclidean distance" if own and flatten(config).get("evaluator.metric") == "euclidean" else None
+
+
+def _write(path: Path, content: bytes) -> str:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+    return hashlib.sha256(content).hexdigest()
+
+
+def _weights_of(stored: StoredModel) -> dict[str, Tensor]:
     try:
-        return TypeAdapter(_Shape).validate_python(read_json(folder / "model.json", FORMAT))
-    except ValidationError as error:
-        raise _damaged(folder, error) from error
-
-
-def _read_weights(folder: Path, shape: _Shape) -> dict[str, Tensor]:
-    weights = (path := folder / "model.safetensors").read_bytes()
-    if shape.sha256 not in (None, hashlib.sha256(weights).hexdigest()):
-        raise InputError(
-            f"{path} is damaged: it fails the checksum in model.json. Copy it again, or retrain."
-        )
-    try:
-        return load(weights)
+        return load(stored.weights())
     except SafetensorError as error:
-        raise _damaged(folder, error) from error
+        raise stored.damaged(error) from error
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: value.shape for name, value in weights.items()}
-
-
-def _damaged(folder: Path, error: Exception) -> InputError:
-    return InputError(f"The model in {folder} is damaged: {' '.join(str(error).split())[:200]}")

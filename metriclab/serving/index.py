@@ -143,7 +143,7 @@ class Index:
             queries = model.embeddings_in(queries)
         if isinstance(queries, Embeddings):
             return queries.paths.tolist(), model.require_own(queries)
-        if model.network.encoder is None:
+        if not model.takes_photos:
             vectors = model.embed(queries)
             return [f"row {row}" for row in range(len(vectors))], vectors
         photos = as_photos(queries, model.data_settings)

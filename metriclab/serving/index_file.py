@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +17,7 @@ from metriclab.data.readers.images import Settings, lasting_settings
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
 from metriclab.outputs import Kind
-from metriclab.runs.model import lineage_of, load_model, save_model
+from metriclab.runs.stored import CARD, GRAPH, WEIGHTS, StoredModel
 from metriclab.serving.calibration import Calibration
 from metriclab.serving.cells import Cells
 from metriclab.serving.checksums import Verifier, checksums_of, unverified
@@ -29,7 +29,7 @@ FORMAT = 2
 INDEX = Kind("a metriclab index", rb'"metriclab\.index":"')
 _KEY = "metriclab.index"
 _SMALL = 2**22  # bytes of an array that is verified on opening
-_MODEL_FILES = ("model.json", "model.safetensors")
+_MODEL_FILES = (CARD, WEIGHTS, GRAPH)
 _VERIFIED_ON_USE = ("vectors", "entries.text", "entries.starts", *_MODEL_FILES)
 _AGAIN = "Build it again with `metriclab index --rebuild`."
 _STRANGERS = ("strangers", "test", "own")
@@ -104,7 +104,7 @@ class IndexFile:
         )
         scores = (array(f"calibration.{name}", "float32") for name in _STRANGERS)
         self.calibration = Calibration(header.calibrated_on, *scores)
-        self._model_files = {name: array(name, "uint8") for name in _MODEL_FILES}
+        self._model_files = {name: array(name, "uint8") for name in _MODEL_FILES if name in self._arrays}
         self._held_out = {
             part: HeldOut(array(f"held_out.{part}", "float32", 2), np.array(labels))
             for part, labels in header.held_out_labels.items()
@@ -134,18 +134,17 @@ class IndexFile:
         return beside if self._header.root and not old.exists() and beside.exists() else old
 
     def model(self, device: str, precision: Precision) -> Model:
-        with TemporaryDirectory() as folder:
-            for name, content in self._model_files.items():
-                self._verifier(name)()
-                content.tofile(Path(folder, name))
-            try:
-                network, lineage = load_model(Path(folder)), lineage_of(Path(folder))
-            except InputError as error:
-                raise InputError(str(error).replace(folder, str(self.path))) from None
-        if network.head.dim != self.cells.vectors.shape[1]:
-            raise InputError(f"{self.path} is damaged: its model does not fit its vectors.")
+        def read(name: str) -> bytes:
+            if name not in self._model_files:
+                raise InputError(f"{self.path} is damaged: it has no {name}. {_AGAIN}")
+            self._verifier(name)()
+            return self._model_files[name].tobytes()
+
         settings = lasting_settings(self._header.columns)
-        return Model(network, self._held_out.get, device, precision, settings, lambda: lineage)
+        model = Model(StoredModel(self.path, read), self._held_out.get, device, precision, settings)
+        if model.dim != self.cells.vectors.shape[1]:
+            raise InputError(f"{self.path} is damaged: its model does not fit its vectors.")
+        return model
 
 
 def write_index(
@@ -180,8 +179,11 @@ def write_index(
     }
     # safetensors writes through a private file of its own, which a kill must not leave lying about.
     with replacing(path) as scratch, TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-        save_model(model.network, Path(folder), model.lineage())
-        arrays |= {name: np.fromfile(Path(folder, name), np.uint8) for name in _MODEL_FILES}
+        stored = model.stored
+        card = _as_array(json.dumps(asdict(replace(stored.card, trained_on=stored.lineage))))
+        name, content = (GRAPH, stored.graph()) if stored.card.own else (WEIGHTS, stored.weights())
+        arrays |= {CARD: card, name: np.frombuffer(content, np.uint8)}
+        scratch.touch()
         text, written = json.dumps(asdict(header)), Path(folder, "index")
         covered = arrays | {"header": _as_array(text)}
         arrays |= {f"checksums.{name}": checksums_of(array) for name, array in covered.items()}
@@ -189,7 +191,7 @@ def write_index(
             save_file(arrays, written, {_KEY: text})
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from None
-        shutil.copymode(path if path.exists() else Path(folder, _MODEL_FILES[0]), written)
+        shutil.copymode(path if path.exists() else scratch, written)
         written.replace(scratch)
 
 

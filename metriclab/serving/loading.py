@@ -3,12 +3,14 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from metriclab.data.readers.images import lasting_settings
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.errors import InputError
 from metriclab.models.precision import Precision
 from metriclab.runs.folder import RunFolder
-from metriclab.runs.model import lineage_of, load_model
+from metriclab.runs.stored import StoredModel
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import HeldOut, Model
 
@@ -27,9 +29,9 @@ def load(run: str | Path, device: str = "auto", precision: Precision = 32) -> Mo
     if not path.exists():
         raise InputError(f"There is no run folder at {run}.")
     folder = RunFolder(path)
-    network = load_model(path)
+    stored = StoredModel.at(path)
     settings = lasting_settings(folder.config().get("data", {})) if folder.configured else {}
-    return Model(network, partial(_held_out, folder), device, precision, settings, partial(lineage_of, path))
+    return Model(stored, partial(_held_out, folder), device, precision, settings)
 
 
 def _held_out(folder: RunFolder, part: str) -> HeldOut | None:
@@ -38,4 +40,5 @@ def _held_out(folder: RunFolder, part: str) -> HeldOut | None:
     samples = read_vectors(folder.embeddings_file(part))
     samples = samples.take(slice(None, None, -(-len(samples) // HELD_OUT)))
     assert samples.vectors is not None
-    return HeldOut(samples.vectors.copy(), samples.labels)
+    lengths = np.linalg.norm(samples.vectors, axis=1, keepdims=True)  # an own head's need not be 1
+    return HeldOut(samples.vectors / lengths.clip(1e-30), samples.labels)

@@ -1,6 +1,7 @@
 """A trained model, ready to embed."""
 
 import hashlib
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,12 +23,15 @@ from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError, listed
-from metriclab.evaluation.inputs import as_matrix, refuse_rows
+from metriclab.evaluation.blocks import blocks
+from metriclab.evaluation.inputs import as_array, refuse_rows
 from metriclab.models.embedder import Embedder
 from metriclab.models.inputs import Images, Inputs, Vectors, embed
 from metriclab.models.precision import Precision, compute_dtype
 from metriclab.ranges import require_choice
-from metriclab.runs.lineage import Lineage
+from metriclab.runs.model import load_model
+from metriclab.runs.runtime import Session
+from metriclab.runs.stored import StoredModel
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.photos import as_photos
 
@@ -43,43 +47,63 @@ class HeldOut:
 
 
 class Model:
-    """What `metriclab.load` returns. `network` is the PyTorch module, in evaluation mode."""
+    """What `metriclab.load` returns."""
 
     def __init__(
         self,
-        network: Embedder,
+        stored: StoredModel,
         held_out: Callable[[str], HeldOut | None] = lambda part: None,
         device: str = "auto",
         precision: Precision = 32,
         data_settings: Settings | None = None,
-        lineage: Callable[[], Lineage] = lambda: Lineage(unseen_only=()),
     ) -> None:
         require_choice("precision", str(precision), _PRECISIONS)
-        self.device = _device(device)
-        self.dtype = compute_dtype(precision, self.device)
-        self.network = network.to(self.device).eval()
+        self.stored, own = stored, stored.card.own
+        self.device = _device("cpu" if own and device == "auto" else device)
+        self.dtype = compute_dtype(32 if own and precision == "auto" else precision, self.device)
         self.held_out = held_out  # of "val" or "test", read only when an index is calibrated
         self.data_settings = dict(data_settings or {})  # how its training data was read
-        self.lineage = lineage  # what it was trained on
+        self.takes_photos = stored.preprocessing is not None
+        self._shape, self._input_type = (own.shape, own.dtype) if own else ((stored.card.width,), "float32")
+        self._session = None
+        if own and (self.device.type, self.dtype) == ("cpu", torch.float32):
+            self._session = Session(stored.graph(), torch.get_num_threads())
+        else:
+            _ = self.network
 
     def __repr__(self) -> str:
-        encoder = self.network.encoder
-        takes = f"{encoder.spec.name} at {self.preprocessing.size} px" if encoder else "a head on vectors"
+        encoder = self.stored.card.encoder
+        takes = f"{encoder['name']} at {self.preprocessing.size} px" if encoder else "a head on vectors"
         return f"Model({takes}, {self.dim} dimensions, on {self.device})"
+
+    @cached_property
+    def network(self) -> Embedder:
+        """The PyTorch module, in evaluation mode."""
+        return load_model(self.stored).to(self.device)
 
     @property
     def dim(self) -> int:
-        return self.network.head.dim
+        return self.stored.card.dim or self.stored.card.width
 
     @property
     def preprocessing(self) -> Preprocessing:
-        if self.network.encoder is None:
+        if self.stored.preprocessing is None:
             raise self._takes_vectors()
-        return self.network.encoder.spec.preprocessing
+        return self.stored.preprocessing
+
+    @property
+    def caveats(self) -> list[str]:
+        """What to know before comparing this model's results with its run's scores."""
+        distance = self.stored.card.distance
+        return [
+            f"The run was scored by {distance}, but is served by cosine, which may rank otherwise."
+        ] * bool(distance)
 
     @cached_property
     def fingerprint(self) -> str:
         """The same for two models exactly when their weights and preprocessing are."""
+        if own := self.stored.card.own:
+            return hashlib.sha256(f"{self.stored.preprocessing}{own.sha256}".encode()).hexdigest()[:16]
         digest = hashlib.sha256(repr(self.network.encoder and self.network.encoder.spec).encode())
         for _, weights in sorted(self.network.state_dict().items()):
             digest.update(weights.cpu().contiguous().numpy())
@@ -91,7 +115,7 @@ class Model:
         `images` is one or many paths, PIL images, or arrays or tensors of plain pixels. A folder or CSV
         stands for its images. A model trained with `data=vectors` takes a matrix of such vectors instead.
         """
-        if self.network.encoder is None:
+        if not self.takes_photos:
             return self._project(images)
         photos = as_photos(images, self.data_settings)
         return self.embed_rows(lambda row: photos[row].open(), np.arange(len(photos)))[0]
@@ -121,7 +145,7 @@ class Model:
 
     def embeddings_in(self, npz: str | Path) -> Embeddings:
         """What an .npz file stands for: the embeddings that it holds or, to a head, vectors to embed."""
-        return Embeddings.read(npz) if self.network.encoder else self.embed_collection(npz)
+        return Embeddings.read(npz) if self.takes_photos else self.embed_collection(npz)
 
     def read(self, source: str | Path | Samples, data: str | None = None, **settings: Any) -> Samples:
         """The table of `source`, read as the model's training data was.
@@ -133,16 +157,16 @@ class Model:
         """
         aside = settings.pop("set_aside", None)
         if not isinstance(source, Samples):
-            if not (is_npz(source) or self.network.encoder):
+            if not (is_npz(source) or self.takes_photos):
                 raise self._takes_vectors()
             source = (
                 read_vectors(source)
                 if is_npz(source)
                 else read_images(source, self.data_settings, data, **settings)
             )
-        if source.vectors is None and not self.network.encoder:
+        if source.vectors is None and not self.takes_photos:
             raise self._takes_vectors()
-        if source.vectors is not None and self.network.encoder:
+        if source.vectors is not None and self.takes_photos:
             raise InputError("This model takes images, and that file holds vectors. Give a folder or a CSV.")
         if aside is None:  # the run's labels, which other data need not have
             aside = [name for name in self.data_settings.get("set_aside") or () if str(name) in source.labels]
@@ -184,25 +208,47 @@ class Model:
         if is_npz(vectors):
             vectors = read_vectors(vectors).vectors
         try:
-            matrix = as_matrix(vectors, "vectors")
+            rows = as_array(vectors, "inputs")
         except InputError as error:
             raise InputError(f"{error} {self._takes_vectors()}") from None
-        if matrix.shape[1] != self.network.head.width:
+        if rows.ndim > 1 and rows.shape == self._shape:
+            rows = rows[None]
+        if rows.shape[1:] not in (self._shape, (math.prod(self._shape),)):
             raise self._takes_vectors()
-        return self._run(Vectors(torch.tensor(matrix.astype(np.float32))), np.arange(len(matrix)))
+        flat = rows.reshape(len(rows), math.prod(self._shape))
+        refuse_rows(~np.isfinite(flat).all(1), "of the inputs holds NaN or infinity", "Remove it.")
+        inputs = flat.astype(self._input_type)
+        if inputs.dtype.kind != "f":
+            refuse_rows(
+                (inputs != flat).any(1), f"of the inputs is not {inputs.dtype}", "Give it as in training."
+            )
+        return self._run(Vectors(torch.tensor(inputs.reshape(-1, *self._shape))), np.arange(len(rows)))
 
     def _run(self, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
         if not len(rows):
             return np.empty((0, self.dim), np.float32)
         with progress_bar("Embedding" if len(rows) > 100 else None) as progress:
-            vectors = embed(self.network, inputs, rows, self.device, self.dtype, progress).cpu().numpy()
+            if self._session:
+                vectors = np.empty((len(rows), self.dim), np.float32)
+                for part in blocks(len(rows), 16):
+                    batch = inputs.load(rows[part])
+                    vectors[part] = self._session((batch / 255 if self.takes_photos else batch).numpy())
+                    progress(part.stop, len(rows))
+            else:
+                vectors = embed(self.network, inputs, rows, self.device, self.dtype, progress).cpu().numpy()
         advice = "The model gave NaN or zeros: check its weights, and use precision 32."
         refuse_rows(~(np.vecdot(vectors, vectors) > 0.5), "has no embedding", advice)
         return vectors
 
     def _takes_vectors(self) -> InputError:
+        if self.stored.card.own:
+            return InputError(
+                "This model was trained on arrays, and does not know how to turn a photo into one. Give it "
+                f"{self._input_type} arrays of shape {self._shape}, prepared as in training, or an .npz file "
+                "with one of them flattened in each row."
+            )
         return InputError(
-            f"This model was trained with data=vectors, so it takes rows of {self.network.head.width} "
+            f"This model was trained with data=vectors, so it takes rows of {self._shape[0]} "
             "numbers (a matrix, or an .npz file), and no images."
         )
 

@@ -1,15 +1,17 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 
-from metriclab.errors import InputError, RunError
+from metriclab import load
+from metriclab.errors import RunError
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import Embedder, Head
-from metriclab.serving import Model, export, export_onnx
-
-onnxruntime = pytest.importorskip("onnxruntime")
+from metriclab.runs import exporting
+from metriclab.runs.model import save_model
+from metriclab.serving import export_onnx
 
 
 def test_the_file_and_its_metadata_are_enough_to_embed(model, photos, tmp_path):
@@ -35,36 +37,21 @@ def test_the_file_and_its_metadata_are_enough_to_embed(model, photos, tmp_path):
     )
 
 
+def saved(folder, network):
+    save_model(network, folder)
+    return load(folder, "cpu")
+
+
 def test_a_file_that_fails_the_check_is_not_kept(tmp_path, monkeypatch):
-    head, path, convert = Model(Embedder(None, Head(6, 4))), tmp_path / "head.onnx", export._convert
-    export_onnx(head, path)
-    before = path.read_bytes()
-    monkeypatch.setattr(
-        export, "_convert", lambda _, *rest: convert(Embedder(None, Head(6, 4)).eval(), *rest)
-    )
+    head, convert = saved(tmp_path, Embedder(None, Head(6, 4))), exporting._convert
+    monkeypatch.setattr(exporting, "_convert", lambda _, *rest: convert(Head(6, 4).eval(), *rest))
     with pytest.raises(RunError, match="from PyTorch's"):
-        export_onnx(head, path)
-    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+        export_onnx(head, tmp_path / "out/head.onnx")
+    assert not list((tmp_path / "out").iterdir())
 
 
-def test_the_extra_is_named_when_it_is_missing(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match="pip install onnx"):
-        export_onnx(model, tmp_path / "model.onnx")
-
-
-def test_a_torchvision_model_is_exported_in_evaluation_mode(tmp_path, monkeypatch):
-    encoder = Backbone("torchvision", "resnet18", pretrained=False).encoder("native", 32, "crop")
-    modes = []
-    monkeypatch.setattr(export, "_convert", lambda network, *rest: rest[-1].touch())
-    monkeypatch.setattr(
-        export, "_distance", lambda net, *_: modes.extend(m.training for m in net.modules()) or 0
-    )
-    export_onnx(Model(Embedder(encoder, Head(encoder.width, None))), tmp_path / "model.onnx")
-    assert modes and not any(modes)
-
-
-def test_a_transformer_is_exported_with_its_shortened_last_block(tmp_path):
-    encoder = Backbone("timm", "test_vit", pretrained=False).encoder("native", 32, "squash")
-    assert encoder.network.cut is not None
-    assert export_onnx(Model(Embedder(encoder, Head(encoder.width, 8))), tmp_path / "model.onnx") < 1e-4
+@pytest.mark.parametrize(("library", "name"), [("torchvision", "resnet18"), ("timm", "test_vit")])
+def test_each_kind_of_backbone_is_exported(library, name, tmp_path):
+    encoder = Backbone(library, name, pretrained=False).encoder("native", 32, "squash")
+    model = saved(tmp_path, Embedder(encoder, Head(encoder.width, 8)))
+    assert export_onnx(model, tmp_path / "model.onnx") < 1e-4

@@ -63,7 +63,7 @@ def test_the_false_match_rate_holds_whatever_the_size_of_the_index(model, build,
     parts = {
         part: HeldOut(*makers.clustered(1000, 2, seed=seed)) for seed, part in enumerate(["val", "test"], 1)
     }
-    calibrated, strangers = Model(model.network, parts.get, "cpu"), tagged(*vars(parts["test"]).values())
+    calibrated, strangers = Model(model.stored, parts.get, "cpu"), tagged(*vars(parts["test"]).values())
     thresholds = []
     for classes, exact_up_to in [(2, 10**6), (1000, 10**6), (1000, 0)]:
         index = build(*makers.clustered(classes, 3), calibrated, exact_up_to=exact_up_to)
@@ -78,7 +78,7 @@ def test_the_false_match_rate_holds_whatever_the_size_of_the_index(model, build,
 
 def test_validation_classes_in_the_index_are_no_false_matches(model, build, makers):
     val = HeldOut(*makers.clustered(30, 4, noise=0.2))
-    calibrated = Model(model.network, {"val": val}.get, "cpu")
+    calibrated = Model(model.stored, {"val": val}.get, "cpu")
     for labels, source in [
         (val.labels, "validation photos"),
         (np.strings.add("renamed/", val.labels), "of the index's own photos"),
@@ -89,7 +89,7 @@ def test_validation_classes_in_the_index_are_no_false_matches(model, build, make
 
 
 def test_the_rate_holds_among_things_more_alike_than_the_validation_classes(model, build, tagged, makers):
-    calibrated = Model(model.network, {"val": HeldOut(*makers.clustered(100, 2, seed=1))}.get, "cpu")
+    calibrated = Model(model.stored, {"val": HeldOut(*makers.clustered(100, 2, seed=1))}.get, "cpu")
     vectors, labels = makers.clustered(600, 2)
     vectors[:, 0] += 1
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -99,7 +99,7 @@ def test_the_rate_holds_among_things_more_alike_than_the_validation_classes(mode
 
 def test_with_no_validation_part(model, build, tagged, makers):
     vectors, labels = makers.clustered(30, 4)
-    bare = Model(model.network, device="cpu")
+    bare = Model(model.stored, device="cpu")
     assert build(vectors, labels, bare).threshold().source == "of the index's own photos"
     index, stranger = build(vectors, [""] * 120, bare), tagged(*makers.clustered(1, 1, seed=5))
     assert index.threshold() is None and index.search(stranger)[0].label == ""

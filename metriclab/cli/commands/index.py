@@ -100,10 +100,10 @@ def _update(args: argparse.Namespace, source: Source) -> "Changes":
 
     model = load(args.model, args.device, args.precision)
     limit = {} if args.exact_up_to is None else {"exact_up_to": args.exact_up_to}
-    images = (
-        source.root if source.root and is_npz(source.root) and model.network.encoder else source.read(model)
-    )
+    images = source.root if source.root and is_npz(source.root) and model.takes_photos else source.read(model)
     changes = update_index(model, images, args.output, rebuild=args.rebuild, prune=args.prune, **limit)
+    for caveat in model.caveats:
+        say(caveat)
     if changes.skipped:
         say(listing(f"Skipped {len(changes.skipped):,}:", changes.skipped))
     if changes.unreachable:
