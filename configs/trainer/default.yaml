@@ -14,4 +14,4 @@ num_nodes: 1
 precision: auto  # 16 bits where the hardware is fast at it; or 32, bf16, 16
 sync_batch_norm: false
 workers: auto  # processes that decode images: none on a CPU, up to 8 for a GPU
-profiler: null  # simple, advanced or pytorch
+profiler: null  # simple, advanced or pytorch; it writes fit-profile.txt in the run folder

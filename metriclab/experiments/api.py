@@ -103,8 +103,7 @@ def _data_settings(data: Any, choices: Sequence[str]) -> dict[str, Any]:
         values |= {"seed": data.seed} | (
             {} if data.sampler.__module__.endswith("class_balanced") else {"sampler": data.sampler}
         )
-        data = data.train
-    if getattr(data[0][0], "ndim", 0) == 1:
+    if getattr((data.train if isinstance(data, MetricDataModule) else data)[0][0], "ndim", 0) == 1:
         values |= {"backbone": "none", "head": "linear"}
     return values
 

@@ -177,8 +177,13 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
         for each in choice.strip("[]").split(",") if item[0] != "~" and len(values_of(item)) == 1 else ():
             if each not in groups[group]:
                 raise _unknown_choice(group, each, groups[group])
-    search_path = [f"hydra.searchpath=[{quoted(config_dir.resolve().as_posix())}]"] if config_dir else []
-    with initialize_config_dir(str(BUILT_IN), version_base="1.3"), as_input_errors():
+    # Hydra looks for the primary config only in the first folder.
+    first, *others = sorted(
+        [BUILT_IN, config_dir.resolve()] if config_dir else [BUILT_IN],
+        key=lambda folder: not (folder / f"{name.removesuffix('.yaml')}.yaml").is_file(),
+    )
+    search_path = [f"hydra.searchpath=[{quoted(folder.as_posix())}]" for folder in others]
+    with initialize_config_dir(str(first), version_base="1.3"), as_input_errors():
         try:
             return compose(name, [*search_path, *overrides], return_hydra_config=True)
         except HydraException:

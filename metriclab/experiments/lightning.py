@@ -12,6 +12,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelSummary, ProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from pytorch_lightning.profilers import AdvancedProfiler, PyTorchProfiler, SimpleProfiler
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
@@ -28,6 +29,8 @@ from metriclab.training.checkpoint import AtomicCheckpoints
 from metriclab.training.datamodule import MetricDataModule
 from metriclab.training.module import MetricModule
 from metriclab.training.ranks import PRECISIONS, Rank
+
+_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 
 
 def module_for(cached: Cached, scorer: Scorer) -> MetricModule:
@@ -145,6 +148,10 @@ def trainer_for(
         arguments["strategy"] = DDPStrategy(
             find_unused_parameters=rank.count > 2 and rank.device.type == "cpu"
         )
+    if (
+        isinstance(name := given.get("profiler"), str) and name in _PROFILERS
+    ):  # Lightning's note would be silenced
+        given["profiler"] = _PROFILERS[name](dirpath=folder, filename="profile")
     plugins = [environment, io or AtomicCheckpoints(), *listed(given.pop("plugins", None))]
     try:
         return Trainer(

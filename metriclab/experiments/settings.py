@@ -154,6 +154,10 @@ class Settings:
         if run.batch_size % trainer.processes:
             raise InputError(f"{trainer.processes} devices cannot share batch_size={run.batch_size} evenly.")
         optimizer, factory = OptimizerSettings(), config["optimizer"]
+        if not (callable(factory) or isinstance(factory, dict)):
+            raise InputError(
+                "Give what makes the optimizer, such as functools.partial(torch.optim.SGD, lr=0.1)."
+            )
         if isinstance(factory, dict):
             optimizer, factory = take(OptimizerSettings, factory, "optimizer")
         nodes = config | {"data": reader, "optimizer": factory}

@@ -11,7 +11,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from metriclab.data.transforms import Augmentation, Preprocessing
+from metriclab.data.transforms import Augmentation, Preprocessing, reduce_large
 from metriclab.errors import InputError
 from metriclab.models.seeding import generators_restored, seed_generators
 from metriclab.models.shortcuts import shortcuts_for
@@ -71,7 +71,9 @@ class Images:
     def _augmented(self, image: Image, seed: Sequence[int]) -> np.ndarray:
         if self.transform:
             seed_generators(seed)
-            image = _as_image(self.transform(self.preprocessing.reduced(image)))
+            image = _as_image(
+                self.transform(reduce_large(image, self.preprocessing.size, self.preprocessing.revision))
+            )
         if self.augmentation is None:
             return self.preprocessing(image)
         return self.augmentation(image, self.preprocessing, np.random.default_rng(seed))

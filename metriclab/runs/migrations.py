@@ -13,7 +13,7 @@ import numpy as np
 from metriclab.data.copies import connected, first_alike, hashes
 from metriclab.data.holding_out import HoldOut, Trained, block, group_names
 from metriclab.data.samples import Samples, encode
-from metriclab.runs.config import Config, flatten
+from metriclab.runs.config import Config, decisive, flatten
 
 # What runs of format 1 did, and new runs no longer do by default. A job added to their sweep does the same.
 AS_FORMAT_1 = {"keep_start": True, "data.revision": 1}
@@ -75,6 +75,15 @@ def migrated_config(stored: Config) -> Config:
         choices["evaluator"] = "auto"
     config["choices"] = config.get("choices", {}) | choices | dict.fromkeys(("distance", "callbacks"), "none")
     return config
+
+
+def migrated_terms(old: dict[str, str], today: dict[str, str]) -> dict[str, str]:
+    """What a tuning study must keep the same. What it could not record is taken from `today`'s terms."""
+    if (new := migrated_settings(old)) is old:
+        return old
+    unrecorded = (*AS_FORMAT_1, "code.", *["sampler."] * ("sampler.lag" in new))  # the last repeats the miner
+    kept = decisive({name: value for name, value in new.items() if value != "{}"})
+    return kept | {name: value for name, value in today.items() if name.startswith(unrecorded)}
 
 
 def as_read_then(config: Config, record: dict[str, Any]) -> Config:

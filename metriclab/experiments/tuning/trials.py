@@ -27,7 +27,7 @@ from metriclab.ranges import require_within
 from metriclab.reports.naming import as_typed
 from metriclab.runs.config import Config, decisive, diff, flatten
 from metriclab.runs.folder import RunFolder
-from metriclab.runs.migrations import AS_FORMAT_1, migrated_settings
+from metriclab.runs.migrations import migrated_terms
 from metriclab.spreadsheets import write_csv
 
 RANDOM_TRIALS = 5  # before the sampler starts to follow the scores
@@ -195,16 +195,8 @@ class Search:
     def _require_same(self, study: optuna.Study, terms: dict[str, str]) -> None:
         if "terms" not in study.user_attrs and "the data" in terms:
             study.set_user_attr("terms", terms)
-        stored = study.user_attrs.get("terms", terms)
-        before = migrated_settings(stored)
-        unknown = [name for name in terms if name in AS_FORMAT_1 or name.startswith("code.")] * (
-            before is not stored
-        )
-        if changes := diff(
-            decisive({k: v for k, v in before.items() if v != "{}"}),
-            {"the data": before.get("the data")} | terms,
-            unknown,
-        ):
+        before = migrated_terms(study.user_attrs.get("terms", terms), terms)
+        if changes := diff(before, {"the data": before.get("the data")} | terms):
             raise InputError(
                 f"{self.path} holds a search that differs from this one in {'; '.join(changes)}. "
                 "Choose another run_dir."
