@@ -1,6 +1,7 @@
 """Builds what a config's `_target_` names, after checking the settings against its signature."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
@@ -99,6 +100,9 @@ def locate(node: Config, where: str) -> Any:
         raise InputError(f"The file for {where} needs a _target_: the dotted name of its class.")
     try:
         target = node["_target_"]
+        module, _, name = str(target).rpartition(".")
+        if found := getattr(sys.modules.get(module), name, None):  # Hydra takes milliseconds to find it again
+            return found
         return (
             instantiate({"_target_": target, "_partial_": True}).func if isinstance(target, str) else target
         )

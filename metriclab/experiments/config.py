@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property
 from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
@@ -26,7 +28,7 @@ from metriclab.experiments.overrides import (
     values_of,
     without_interpolation,
 )
-from metriclab.runs.config import RECORDS, Config, flatten
+from metriclab.runs.config import RECORDS, Config, flatten, with_values
 
 # What other frameworks call our settings, where the spelling is no guide.
 _OTHER_NAMES = {
@@ -60,22 +62,22 @@ class Draft:
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """This draft with other values for some dotted names."""
-        known, settings = flatten(self.settings), OmegaConf.create(self.settings)
-        for key, value in values.items():
-            if key not in known:
-                raise _unknown_setting(key, known)
-            OmegaConf.update(
-                settings,
-                key,
-                value if _interpolates(value, settings) else without_interpolation(value),
-                merge=False,
-            )
+        known = flatten(self.settings)
+        for key in values.keys() - known.keys():
+            raise _unknown_setting(key, known)
+        escaped = {
+            key: value if _interpolates(value, self.settings) else without_interpolation(value)
+            for key, value in values.items()
+        }
         kept = [item for item in self.overrides if key_of(item) not in values]
-        return replace(
-            self, settings=_plain(settings), overrides=kept + list(starmap(override_for, values.items()))
-        )
+        typed = kept + list(starmap(override_for, values.items()))
+        return replace(self, settings=with_values(self.settings, escaped), overrides=typed)
 
     def resolve(self) -> Config:
+        return deepcopy(self._resolved)
+
+    @cached_property
+    def _resolved(self) -> Config:
         choices = {group: choice for group, choice in self.choices.items() if "@" not in group}
         if missing := sorted(key for key, value in flatten(self.settings).items() if value == "???"):
             group = missing[0].partition(".")[0]
@@ -152,7 +154,7 @@ def _require_no_typos(settings: Config, groups: Iterable[str], overrides: Sequen
             raise _unknown_setting(key, known.keys() - {key})
 
 
-def _interpolates(value: Any, settings: DictConfig) -> bool:
+def _interpolates(value: Any, settings: Config) -> bool:
     """Whether a path such as `s${seed}` names settings. Any other is as literal as it was typed."""
     if isinstance(value, str) and re.search(r"\$\{[\w.]+[}:]", value):
         with suppress(OmegaConfBaseException):

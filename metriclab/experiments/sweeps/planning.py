@@ -85,11 +85,9 @@ def plan(
                 f"{error} (In the job {' '.join(varying)}.)" if varying else str(error)
             ) from error
         config = with_code(job.draft.resolve())
-        job.run_dir = (
-            config["run_dir"]
-            if "${now:" not in str(job.draft.settings["run_dir"])
-            else next((each.run_dir for each in jobs if each.run_dir), config["run_dir"])
-        )
+        # Jobs share the first answer to a run_dir such as runs/${now:%H-%M-%S}.
+        stamped = "${now:" in str(job.draft.settings["run_dir"])
+        job.run_dir = next((each.run_dir for each in jobs if stamped and each.run_dir), config["run_dir"])
         job.name = job.name or folder_name([f"loss={config['choices']['loss']}"])
         job.digest = _hash(
             json.dumps(config | {"run_dir": None, "overrides": None}, sort_keys=True, default=str)
