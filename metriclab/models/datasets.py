@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from metriclab.data.samples import encode
 from metriclab.errors import InputError
@@ -42,6 +42,9 @@ class Items:
     dataset: Dataset
 
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Any:
+        base, places = _beneath(self.dataset, rows)
+        if type(base) is TensorDataset:  # nothing is random, and seeding would take longer than the step
+            return _pair(base.tensors)[0][torch.from_numpy(places)]
         inputs = []
         with generators_restored():
             for row, seed in zip(rows.tolist(), rows[:, None] if seeds is None else seeds, strict=True):
@@ -51,8 +54,8 @@ class Items:
             return default_collate(inputs)
         except (TypeError, RuntimeError) as error:
             raise InputError(
-                f"The data set's inputs cannot be stacked ({error}). Give it a transform that ends in tensors "
-                "of one shape."
+                f"The data set's inputs cannot be stacked ({error}). Give it a transform that ends in "
+                "tensors of one shape."
             ) from error
 
 
@@ -60,17 +63,47 @@ def labels_of(dataset: Any) -> np.ndarray:
     """Each row's label, without loading the inputs if the data set lists them."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise InputError(f"Give a map-style data set with rows in it, not this {type(dataset).__name__}.")
-    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
-        return labels_of(dataset.dataset)[np.asarray(dataset.indices)]
-    labels = getattr(dataset, "targets", getattr(dataset, "labels", None))
-    if labels is None or len(labels) != len(dataset):
+    base, rows = _beneath(dataset, np.arange(len(dataset)))
+    if type(base) is ConcatDataset:
+        return np.concatenate([labels_of(part) for part in base.datasets])[rows]
+    if (labels := _listed_labels(base)) is not None:
+        labels = labels[rows]
+    else:
         with generators_restored():
-            labels = [_pair(dataset[row])[1] for row in range(len(dataset))]
-    elif relabel := getattr(dataset, "target_transform", None):
-        labels = [relabel(label) for label in labels]
-    if (labels := np.asarray(labels)).shape[1:] not in ((), (1,)):
+            labels = np.asarray([_pair(dataset[row])[1] for row in range(len(dataset))])
+    if labels.shape[1:] not in ((), (1,)):
         raise InputError(f"Each row needs one label, and these have shape {labels.shape[1:]}.")
+    for row, label in enumerate(labels.ravel().tolist() if labels.dtype.kind in "fO" else ()):
+        if label is None or label != label:
+            raise InputError(f"Row {row} of the data set has the label {label}. Label it, or leave it out.")
     return labels.ravel()
+
+
+def groups_of(dataset: Any) -> np.ndarray | None:
+    """Each row's entry in the `groups` of a data set, or of the one that it is a subset of."""
+    if (groups := getattr(dataset, "groups", None)) is None and isinstance(dataset, Subset):
+        groups = groups_of(dataset.dataset)
+        return None if groups is None else groups[np.asarray(dataset.indices)]
+    if groups is not None and np.shape(groups) != (len(dataset),):
+        raise InputError(f"The data set's groups need one entry for each of its {len(dataset):,} rows.")
+    return None if groups is None else np.asarray(groups)
+
+
+def _beneath(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The data set under any plain subsets, and where `rows` are in it."""
+    while isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
+        dataset, rows = dataset.dataset, np.array([int(dataset.indices[row]) for row in rows.tolist()])
+    return dataset, rows
+
+
+def _listed_labels(dataset: Any) -> np.ndarray | None:
+    if type(dataset) is TensorDataset:
+        return _pair(dataset.tensors)[1].cpu().numpy()
+    labels = np.asarray(getattr(dataset, "targets", getattr(dataset, "labels", None)))
+    if labels.shape not in ((len(dataset),), (len(dataset), 1)):
+        return None
+    relabel = getattr(dataset, "target_transform", None)
+    return np.asarray([relabel(label) for label in labels.tolist()]) if relabel else labels
 
 
 def _pair(item: Any) -> Sequence[Any]:

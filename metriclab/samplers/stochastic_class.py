@@ -51,7 +51,7 @@ class StochasticClassSampler:
         refresh_every: Steps between refreshes of the bank.
         lag: Batch t is chosen from the model after step t − `lag`, so that workers can load it meanwhile.
         signature_loss: Makes the loss that learns the signatures, from the numbers of classes and dimensions.
-            The default is a normalized softmax at scale 20. The proxies of a loss that has some serve instead.
+            The default is a normalized softmax at scale 20. A loss's own proxies serve instead.
         signature_weight: Its weight beside the main loss.
     """
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from metriclab.data.samples import encode
 from metriclab.errors import InputError
-from metriclab.models.datasets import Items, Labelled, labels_of
+from metriclab.models.datasets import Items, Labelled, groups_of, labels_of
 from metriclab.ranges import require_count
 from metriclab.samplers.class_balanced import ClassBalancedSampler
 from metriclab.training.loader import BatchStream, Sampler, worker_options
@@ -30,7 +29,7 @@ class MetricDataModule(LightningDataModule):
             `targets` or `labels`, or else from one pass over it, and training sees them as 0 to C − 1.
         val: Another, in which each input searches all the others. Inputs with the same entry in its optional
             `groups` never match each other.
-        test: Likewise.
+        test: Likewise. It is also what `predict` embeds.
         batch_size: Over all devices.
         per_class: Inputs of each class in a batch.
         num_workers: Processes that load, for each device.
@@ -61,42 +60,46 @@ class MetricDataModule(LightningDataModule):
         self.batch_size, self.per_class = require_count("batch_size", batch_size, 2), per_class
         self.num_workers = require_count("num_workers", num_workers, 0)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        self.eval_batch_size = eval_batch_size or batch_size
+        self.eval_batch_size = require_count("eval_batch_size", eval_batch_size or batch_size)
         self.classes, self.labels = encode(labels_of(train))
         self.stream = self._new_stream()
+        self._held_out: dict[str, Labelled] = {}
 
     def setup(self, stage: str | None = None) -> None:
-        if self.trainer is None:
+        if self.trainer is None or stage != "fit":
             return
         rank, module = Rank.of(self.trainer), self.trainer.lightning_module
-        if stage == "fit" and self.batch_size % rank.count:
+        if self.batch_size % rank.count:
             raise InputError(f"{rank.count} devices cannot share batch_size={self.batch_size} evenly.")
-        if stage == "fit" and self.stream.position and not self.trainer.global_step:  # another model's turn
+        if self.stream.position and not self.trainer.global_step:  # another model's turn
+            self.stream.close()
             self.stream = self._new_stream()
-        stream = self.stream
-        stream.rank, stream.model = rank, module
-        stream.length = batches_per_epoch(
-            len(self.labels), self.batch_size, self.trainer.accumulate_grad_batches
-        )
-        if connect := getattr(stream.sampler, "connect", None):
-            module.loss = connect(partial(rank.embed, module.to(rank.device), stream.inputs), module.loss)
+        accumulated = self.trainer.accumulate_grad_batches
+        self.stream.length = batches_per_epoch(len(self.labels), self.batch_size, accumulated)
+        self.stream.join(rank, module)
+        if hasattr(self.stream.sampler, "connect"):
+            module.loss = self.stream.connect(module.to(rank.device).loss)
 
     def train_dataloader(self) -> BatchStream:
         return self.stream
 
     def val_dataloader(self) -> Any:
-        return [] if self.val is None else self._in_order(self.val)
+        return [] if self.val is None else self._in_order("val")
 
     def test_dataloader(self) -> DataLoader:
         if self.test is None:
             raise InputError("There is nothing to test. Give MetricDataModule a test set.")
-        return self._in_order(self.test)
+        return self._in_order("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        return self.test_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
         return self.stream.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.stream.load_state_dict(state_dict)
+        if self.trainer is None or self.trainer.state.fn == "fit":  # scoring may well be on other data
+            self.stream.load_state_dict(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
         self.stream.close()
@@ -110,12 +113,24 @@ class MetricDataModule(LightningDataModule):
         length = batches_per_epoch(len(self.labels), self.batch_size)
         return BatchStream(inputs, self.labels, sampler, length, self.seed, self.num_workers)
 
-    def _in_order(self, dataset: Dataset) -> DataLoader:
-        collate = getattr(dataset, "collate", None) if isinstance(dataset, Labelled) else None
-        options = worker_options(self.num_workers, self.stream.rank.device)
+    def _in_order(self, part: str) -> DataLoader:
+        if part not in self._held_out:
+            self._held_out[part] = self._numbered(getattr(self, part))
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        options = worker_options(self.num_workers, device) | {"generator": torch.Generator()}
         return DataLoader(
-            dataset, self.eval_batch_size, collate_fn=collate, generator=torch.Generator(), **options
+            self._held_out[part], batch_size=self.eval_batch_size, collate_fn=Labelled.collate, **options
         )
+
+    def _numbered(self, dataset: Dataset) -> Labelled:
+        """A class of the training set keeps its number, and the others follow."""
+        if isinstance(dataset, Labelled):
+            return dataset
+        labels = labels_of(dataset)
+        numbers = {label: number for number, label in enumerate(self.classes.tolist())}
+        numbered = Labelled(Items(dataset), labels, groups_of(dataset))
+        numbered.labels = np.array([numbers.setdefault(label, len(numbers)) for label in labels.tolist()])
+        return numbered
 
 
 def batches_per_epoch(rows: int, batch_size: int, accumulated: int = 1) -> int:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from metriclab.errors import InputError
 from metriclab.mining.distance import Distance
+from metriclab.models.datasets import groups_of
 from metriclab.training.health import require_sound
 from metriclab.training.ranks import Rank
 
@@ -21,8 +22,10 @@ class HeldOutEmbeddings:
         self.labels: list[Any] = []
 
     def add(self, embeddings: Tensor, labels: Any) -> None:
+        if not isinstance(embeddings, Tensor):
+            raise InputError(f"The model must return N × D embeddings, not a {type(embeddings).__name__}.")
         self.embeddings.append(embeddings.detach().float())
-        self.labels += labels.tolist() if isinstance(labels, Tensor) else labels
+        self.labels += labels.flatten().tolist() if isinstance(labels, Tensor) else labels
 
     def score(
         self,
@@ -35,17 +38,26 @@ class HeldOutEmbeddings:
         pieces, labels, self.embeddings, self.labels = self.embeddings, self.labels, [], []
         if not pieces or trainer.sanity_checking or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return {}
-        if isinstance(loader, list | tuple | dict):
-            raise InputError("MetricModule scores one loader at a time. Give each to trainer.test in turn.")
-        embeddings, rank, dataset = torch.cat(pieces), Rank.of(trainer), getattr(loader, "dataset", None)
-        if isinstance(getattr(loader, "sampler", None), DistributedSampler):
+        loaders = loader.values() if isinstance(loader, dict) else loader
+        if isinstance(loader, list | tuple | dict) and all(hasattr(each, "dataset") for each in loaders):
+            loader, *others = loaders
+            if others:
+                raise InputError(
+                    "MetricModule scores one loader at a time. Give each to the Trainer in turn."
+                )
+        embeddings, rank, sampler = torch.cat(pieces), Rank.of(trainer), getattr(loader, "sampler", None)
+        in_order = isinstance(sampler, SequentialSampler)
+        if isinstance(sampler, DistributedSampler):
             # That sampler deals the rows out in turn, and pads the last round with repeats.
             shares, names = zip(*rank.everyone((embeddings.cpu(), labels)), strict=True)
-            embeddings = torch.stack(shares, 1).flatten(0, 1)[: len(loader.dataset)].to(rank.device)
+            embeddings = torch.stack(shares, 1).flatten(0, 1)[: len(sampler.dataset)].to(rank.device)  # type: ignore[arg-type]
             labels = [label for turn in zip(*names, strict=True) for label in turn][: len(embeddings)]
+            in_order = sampler.dataset is loader.dataset and not sampler.shuffle
         require_sound(embeddings, trainer.global_step)
-        groups = getattr(dataset, "groups", None)
-        groups = None if groups is None else groups[: len(labels)]
+        if (groups := groups_of(getattr(loader, "dataset", None))) is not None:
+            if not in_order:
+                raise InputError("A data set with groups is scored in order. Leave out shuffle and sampler.")
+            groups = groups[: len(labels)]
         between = distance and on_arrays(distance, rank.device)
         return rank.first_does(lambda: evaluate(embeddings, labels, groups=groups, distance=between))
 

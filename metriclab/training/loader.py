@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from metriclab.errors import InputError
 from metriclab.models.inputs import Inputs
+from metriclab.ranges import require_count
 from metriclab.training.ranks import Rank
 from metriclab.training.signals import STOPS
 
@@ -47,12 +49,13 @@ class BatchStream:
     ) -> None:
         self.inputs, self.labels, self.sampler = inputs, labels, sampler
         self.length, self.seed, self.workers = length, seed, workers
-        self.lag = getattr(sampler, "lag", LAG)
+        self.lag = require_count("The sampler's lag", getattr(sampler, "lag", LAG))
         self.rank, self.model = Rank(torch.device("cpu")), nn.Module()  # until a Trainer is known
         self.position = 0  # batches given, over all epochs and restarts
         self.chosen: dict[int, np.ndarray] = {}  # chosen and not yet given: n × batch size
         self.rows: Tensor | None = None  # this rank's, in the batch given last
         self._pieces: Iterator[Any] | None = None
+        self._connected = not hasattr(sampler, "connect")
 
     def __len__(self) -> int:  # without a length, Lightning would fetch a batch ahead of the lag
         return self.length
@@ -61,7 +64,7 @@ class BatchStream:
         for _ in range(self.length):
             for ahead in range(self.position, self.position + self.lag):
                 if ahead not in self.chosen:
-                    self.chosen[ahead] = np.atleast_2d(np.asarray(self.sampler(ahead), np.int64))
+                    self.chosen[ahead] = self._choose(ahead)
             lines = self.chosen[self.position]
             inputs, *others = (self._next_line(lines.shape[1]) for _ in lines)
             for rows, other in zip(lines[1:], others, strict=True):  # these are only shown to the sampler
@@ -70,6 +73,18 @@ class BatchStream:
             self.rows, self.position = torch.from_numpy(own), self.position + 1
             self._seed(self.rank.index + 1)  # dropout differs by rank
             yield inputs, torch.from_numpy(self.labels[own])
+
+    def join(self, rank: Rank, model: nn.Module) -> None:
+        """Learn whose batches these are."""
+        if rank != self.rank:
+            self.close()
+        self.rank, self.model = rank, model
+
+    def connect(self, loss: nn.Module) -> Any:
+        """The loss to train with, once a sampler that asks has seen the model and `loss`."""
+        self._connected, connect = True, getattr(self.sampler, "connect", None)
+        embed = partial(self.rank.embed, self.model, self.inputs)
+        return (connect and connect(embed, loss)) or loss
 
     def observe(self, rows: Tensor | None, embeddings: Tensor) -> None:
         """Show the sampler a batch of all ranks. What is drawn next, as by a miner, is the same on each."""
@@ -95,6 +110,24 @@ class BatchStream:
         if state["sampler"]:
             self.sampler.load_state_dict(state["sampler"])  # type: ignore[attr-defined]
 
+    def _choose(self, number: int) -> np.ndarray:
+        if not self._connected:
+            raise InputError(
+                "This sampler needs the model. Give trainer.fit the data module, not its loader."
+            )
+        lines = np.atleast_2d(np.asarray(self.sampler(number)))
+        if (
+            lines.dtype.kind not in "iu"
+            or lines.ndim > 2
+            or not 0 <= lines.min() <= lines.max() < len(self.labels)
+        ):
+            raise InputError(
+                f"The sampler must give row numbers from 0 to {len(self.labels) - 1}, not {lines!s:.60}."
+            )
+        if lines.shape[1] % self.rank.count:
+            raise InputError(f"{self.rank.count} devices cannot share a batch of {lines.shape[1]} evenly.")
+        return lines.astype(np.int64)  # a copy, since a sampler may reuse its array
+
     def _seed(self, stream: int) -> None:
         """Make what is drawn next a function of the seed and the batch, so no generator need be saved."""
         seed = int(
@@ -106,10 +139,11 @@ class BatchStream:
 
     def _next_line(self, batch_size: int) -> Any:
         """Each batch comes in one piece for each worker, so that a short lag still keeps them all busy."""
-        pieces = max(1, min(self.workers, batch_size // self.rank.count))
+        pieces = max(1, self.workers)
         if self._pieces is None:
             self._pieces = self._load(pieces)
-        parts = list(islice((piece for piece in self._pieces if piece is not None), pieces))
+        filled = min(pieces, batch_size // self.rank.count)
+        parts = list(islice((piece for piece in self._pieces if piece is not None), filled))
         for error in (part for part in parts if isinstance(part, Exception)):
             raise error
         return _joined(parts, self.rank.device)
@@ -132,7 +166,7 @@ class BatchStream:
                 yield None
             lines = self.chosen[number]
             for slots in np.arange(lines.size).reshape(lines.shape)[:, self.rank.share(lines.shape[1])]:
-                for piece in np.array_split(slots, pieces) if pieces > 1 else [slots]:
+                for piece in np.array_split(slots, min(pieces, len(slots))) if pieces > 1 else [slots]:
                     yield lines.ravel()[piece], [(self.seed, number, slot, 1) for slot in piece.tolist()]
 
 
@@ -141,7 +175,8 @@ def worker_options(workers: int, device: torch.device) -> dict[str, Any]:
     return {
         "num_workers": workers,
         "pin_memory": bool(workers) and device.type == "cuda",
-        "worker_init_fn": _leave_signals_to_parent,
+        # Outside a Trainer nothing ends the workers but the SIGTERM that Python sends them at exit.
+        "worker_init_fn": _leave_signals_to_parent if callable(signal.getsignal(signal.SIGTERM)) else None,
         # Under Python 3.14 and some launchers, each worker would otherwise import torch anew.
         "multiprocessing_context": "fork" if workers and sys.platform == "linux" else None,
     }

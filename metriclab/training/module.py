@@ -1,11 +1,12 @@
 """The Lightning module: embed, mine, loss."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -13,14 +14,15 @@ from torch.utils.checkpoint import checkpoint
 
 from metriclab.errors import InputError
 from metriclab.evaluation import Evaluator
-from metriclab.losses import Score, as_loss
+from metriclab.losses import as_loss
 from metriclab.mining import Batch, CrossBatchMemory, as_miner
 from metriclab.mining.distance import Distance
-from metriclab.ranges import require_count
-from metriclab.training.datamodule import MetricDataModule
+from metriclab.mining.geometry import widen
+from metriclab.ranges import require_count, require_positive
 from metriclab.training.held_out import HeldOutEmbeddings
 from metriclab.training.loader import BatchStream
-from metriclab.training.steps import ValidateLastStep, is_logged
+from metriclab.training.ranks import Rank
+from metriclab.training.steps import ends_step, is_logged
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-3)
 
@@ -30,7 +32,7 @@ class MetricModule(LightningModule):
 
     A batch is `(inputs, labels)`. It logs `train/loss` with the loss's parts and the batch's diagnostics, and
     exact retrieval scores such as `val/recall@1`, `val/map@r` and `test/map@r`. For a step of your own,
-    override `training_step` and call `metric_loss`.
+    override `training_step` and call `metric_loss`. No hook that you override needs `super()`.
 
     Args:
         model: Any module from a batch of inputs to N × D embeddings.
@@ -39,6 +41,7 @@ class MetricModule(LightningModule):
         optimizer: Makes the optimizer from the trainable weights of the model and the loss.
         scheduler: Makes a learning-rate scheduler from the optimizer. It advances with every step;
             `ReduceLROnPlateau` follows validation MAP@R.
+        loss_lr: The learning rate of the loss's weights, such as proxies. The default is the optimizer's.
         distance: Takes B × D and M × D embeddings to B × M distances, for mining, the loss and the scores.
             The default is the distance between the embeddings at unit length.
         memory: How many embeddings of earlier batches each batch is also compared with.
@@ -58,6 +61,7 @@ class MetricModule(LightningModule):
         optimizer: Callable[[Iterable[nn.Parameter]], Optimizer] = ADAMW,
         scheduler: Callable[[Optimizer], Any] | None = None,
         *,
+        loss_lr: float | None = None,
         distance: Distance | None = None,
         memory: int = 0,
         chunk_size: int | None = None,
@@ -68,8 +72,11 @@ class MetricModule(LightningModule):
             if factory is not None and not callable(factory):
                 kind = type(factory).__name__
                 raise InputError(f"{name} must make the {name}: pass functools.partial({kind}, ...).")
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model must be an instance of torch.nn.Module, not {model!r:.60}.")
         self.model, self.loss, self.miner = model, as_loss(loss), as_miner(miner)
         self.make_optimizer, self.make_scheduler, self.distance = optimizer, scheduler, distance
+        self.loss_lr = None if loss_lr is None else require_positive("loss_lr", loss_lr)
         self.memory = CrossBatchMemory(memory) if memory else None
         if self.memory and not self.loss.takes_miner:
             raise InputError("A cross-batch memory serves pair and triplet losses only. Set memory=0.")
@@ -78,13 +85,17 @@ class MetricModule(LightningModule):
         self.last_batch: Batch | None = None
         self.scores: dict[str, Any] = {}
         self._held_out = HeldOutEmbeddings()
+        self._plateau: ReduceLROnPlateau | None = None
+        self.register_load_state_dict_pre_hook(_drop_signatures)
 
     def forward(self, inputs: Any) -> Tensor:
         """The model's embeddings of `inputs`."""
-        if not (self.chunk_size and self.training and torch.is_grad_enabled()):
+        if self.dtype != torch.float32 and isinstance(inputs, Tensor) and inputs.is_floating_point():
+            inputs = inputs.to(self.dtype)  # Lightning casts its own batches, but not those of a sampler
+        if not (self.chunk_size and torch.is_grad_enabled()):
             return self.model(inputs)
         require_fixed_batch_norm(self.model)
-        chunks = inputs.split(self.chunk_size)
+        chunks = _chunks(inputs, self.chunk_size)
         return torch.cat([checkpoint(self.model, chunk, use_reentrant=False) for chunk in chunks])
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -92,7 +103,7 @@ class MetricModule(LightningModule):
         return self.metric_loss(self(inputs), labels)
 
     def metric_loss(self, embeddings: Tensor, labels: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Mine the batch of all devices, log, and return its loss.
+        """Mine the batch of all devices, log, and return its loss. Outside training, only this device's loss.
 
         Args:
             embeddings: This device's B × D embeddings.
@@ -100,13 +111,23 @@ class MetricModule(LightningModule):
             rows: Their rows in the training set. The default is `self.rows`, repeated if there are several
                 views of the batch one after another.
         """
+        if not (isinstance(labels, Tensor) and isinstance(embeddings, Tensor)):
+            raise InputError(
+                f"A step needs tensors of embeddings and class numbers, not a {type(embeddings).__name__} "
+                f"and a {type(labels).__name__}. MetricDataModule numbers text labels."
+            )
+        if not self.trainer.training:  # held-out rows must reach neither the memory nor the sampler
+            return self.loss.score(Batch(embeddings, labels, distance=self.distance), self.miner).total
         if rows is None and (own := self.rows) is not None and len(labels) % len(own) == 0:
             rows = own.repeat(len(labels) // len(own))
         self.last_batch = batch = self._global_batch(embeddings, labels, rows)
-        if self._stream:
-            self._stream.observe(batch.rows, batch.embeddings)
+        if stream := self._stream:
+            stream.observe(batch.rows, batch.embeddings)
         score = self.loss.score(batch, self.miner)
-        self._log_step(batch, score)
+        if is_logged(self.trainer, self.global_step + 1):
+            rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+            values = score.parts | batch.diagnostics() | {"lr": rate}
+            self.log_dict({f"train/{name}": value for name, value in values.items()})
         if not getattr(self.trainer.model, "find_unused_parameters", True):  # DDP waits for every gradient
             return score.total + sum(weight.flatten()[:0].sum() for weight in self._trainable())
         return score.total
@@ -114,57 +135,57 @@ class MetricModule(LightningModule):
     @property
     def rows(self) -> Tensor | None:
         """The training set's rows in this device's present batch, if a `MetricDataModule` gave it."""
-        return self._stream.rows if self._stream else None
+        return stream.rows if (stream := self._stream) else None
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         inputs, labels = batch
+        _add_hooks(self.trainer)
         self._held_out.add(self(inputs), labels)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.validation_step(batch, batch_idx, dataloader_idx)
+        MetricModule.validation_step(self, batch, batch_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch[0] if isinstance(batch, tuple | list) else batch)
 
-    def on_validation_epoch_end(self) -> None:
-        self._log_scores("val", self.evaluator.retrieval, self.trainer.val_dataloaders)
-        for config in self.trainer.lr_scheduler_configs if self.scores else ():
-            if isinstance(plateau := config.scheduler, ReduceLROnPlateau):
-                plateau.step(self.scores["map@r"] if plateau.mode == "max" else 1 - self.scores["map@r"])
-
-    def on_test_epoch_end(self) -> None:
-        self._log_scores("test", self.evaluator, self.trainer.test_dataloaders)
-
     def configure_callbacks(self) -> list[Callback]:
-        return [ValidateLastStep()]
+        _add_hooks(self.trainer)
+        return []
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.make_optimizer(self._trainable())
+        weights: list[Any] = self._trainable()
+        if not weights:
+            raise InputError("Nothing can learn: no weight of the model or the loss has requires_grad set.")
+        if self.loss_lr:
+            of_loss = set(self.loss.parameters())
+            weights = [
+                {"params": [weight for weight in weights if weight not in of_loss]},
+                {"params": [weight for weight in weights if weight in of_loss], "lr": self.loss_lr},
+            ]
+        optimizer = self.make_optimizer(weights)
         if self.make_scheduler is None:
             return optimizer
-        schedule = {"scheduler": self.make_scheduler(optimizer), "interval": "step", "monitor": "train/loss"}
+        scheduler = self.make_scheduler(optimizer)
+        schedule = {"scheduler": scheduler, "interval": "step"}
+        if isinstance(scheduler, ReduceLROnPlateau):  # Lightning saves it, but cannot time it by validations
+            self._plateau = scheduler
+            schedule |= {"monitor": "val/map@r", "frequency": sys.maxsize}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
-
-    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        if not isinstance(scheduler, ReduceLROnPlateau):  # Lightning cannot time that one by validations
-            scheduler.step()
 
     @property
     def _stream(self) -> BatchStream | None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        return data.stream if isinstance(data, MetricDataModule) else None
+        loader = self.trainer.train_dataloader
+        return loader if isinstance(loader, BatchStream) else None
 
     def _trainable(self) -> list[nn.Parameter]:
         return [weight for weight in self.parameters() if weight.requires_grad]
 
     def _global_batch(self, embeddings: Tensor, labels: Tensor, rows: Tensor | None) -> Batch:
-        if not (isinstance(labels, Tensor) and isinstance(embeddings, Tensor)):
-            raise InputError("A step needs a tensor of N × D embeddings and one of N class numbers.")
         rows = None if rows is None else rows.to(self.device, non_blocking=self.on_gpu)
         if self.trainer.world_size > 1:
             embeddings, labels, rows = (
                 part if part is None else self.all_gather(part, sync_grads=part.requires_grad).flatten(0, 1)  # type: ignore[union-attr]
-                for part in (embeddings.float(), labels, rows)
+                for part in (widen(embeddings), labels, rows)
             )
         if self.memory is None:
             return Batch(embeddings, labels, rows=rows, step=self.global_step, distance=self.distance)
@@ -172,25 +193,84 @@ class MetricModule(LightningModule):
             rows = self.memory.seen + torch.arange(len(labels), device=self.device)
         return self.memory(embeddings, labels, rows, step=self.global_step, distance=self.distance)
 
-    def _log_step(self, batch: Batch, score: Score) -> None:
-        logged = is_logged(self.trainer, self.global_step + 1)
-        if logged or self.trainer.progress_bar_callback or "train/loss" not in self.trainer.callback_metrics:
-            self.log("train/loss", score.total, prog_bar=True)
-        if logged:
-            values = (
-                score.parts | batch.diagnostics() | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]}
-            )
-            self.log_dict({f"train/{name}": value for name, value in values.items()})
-
     def _log_scores(self, part: str, evaluate: Callable[..., dict[str, Any]], loader: Any) -> None:
         self.scores = self._held_out.score(self.trainer, loader, evaluate, self.distance)
         values = {f"{part}/{name}": value for name, value in self.scores.items() if isinstance(value, float)}
         self.log_dict(values, sync_dist=True, reduce_fx="max")  # every rank has the same
 
 
+class _Hooks(Callback):
+    """What the module does between steps. As its own hooks, a subclass's would replace them."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if stream := module._stream:
+            stream.join(Rank.of(trainer), module)
+        if module._plateau and not (trainer.enable_validation and trainer.val_dataloaders != []):
+            raise InputError(
+                "ReduceLROnPlateau follows val/map@r. Give validation data, or another scheduler."
+            )
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+        # Lightning validates when it is asked to stop, but not when it reaches `max_steps` inside an epoch.
+        if trainer.global_step + 1 == trainer.max_steps and ends_step(trainer, batch_idx):
+            trainer.should_stop = True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        watched = trainer.is_last_batch or trainer.progress_bar_callback or not batch_idx
+        if outputs and "loss" in outputs and (watched or is_logged(trainer, trainer.global_step)):
+            module.log("train/loss", outputs["loss"] * trainer.accumulate_grad_batches, prog_bar=True)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        module.last_batch = None  # its graph would keep the module from being copied
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        module._log_scores("val", module.evaluator.retrieval, trainer.val_dataloaders)
+        if (plateau := module._plateau) and module.scores and trainer.state.fn == "fit":
+            plateau.step(module.scores["map@r"] if plateau.mode == "max" else 1 - module.scores["map@r"])
+
+    def on_test_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        module._log_scores("test", module.evaluator, trainer.test_dataloaders)
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        module._held_out = HeldOutEmbeddings()
+        self.teardown(trainer, module, "")
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if stream := module._stream:
+            stream.close()
+
+
+def _add_hooks(trainer: Any) -> None:
+    """Put them before the other callbacks, which then see the step's loss and the validation's scores."""
+    if not any(isinstance(callback, _Hooks) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, _Hooks())
+
+
+def _drop_signatures(module: MetricModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A sampler may have added a term to the loss, which a module that only embeds does without."""
+    main, added = f"{prefix}loss.terms.main.", f"{prefix}loss.terms.signature."
+    if any(key.startswith(added) for key in state) and "signature" not in getattr(module.loss, "terms", ()):
+        for key in [key for key in state if key.startswith(added)]:
+            del state[key]
+        for key in [key for key in state if key.startswith(main)]:
+            state[f"{prefix}loss.{key.removeprefix(main)}"] = state.pop(key)
+
+
+def _chunks(inputs: Any, size: int) -> list[Any]:
+    """A batch in parts. It is a tensor or a list of texts, or a list or dictionary of those."""
+    if isinstance(inputs, Mapping):
+        return [dict(zip(inputs, part, strict=True)) for part in _chunks(list(inputs.values()), size)]
+    if isinstance(inputs, Tensor) or isinstance(inputs[0], str):
+        return [inputs[start : start + size] for start in range(0, len(inputs), size)]
+    return [list(part) for part in zip(*(_chunks(column, size) for column in inputs), strict=True)]
+
+
 def require_fixed_batch_norm(model: nn.Module) -> None:
-    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in model.modules()):
+    norms = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm))
+    if any(norm.training or not norm.track_running_stats for norm in norms):
         raise InputError(
-            "chunk_size cannot go with BatchNorm that learns, which would see only a chunk, and each one twice. "
+            "chunk_size cannot go with BatchNorm that learns, which would see only a chunk, and twice. "
             "Put those layers in evaluation mode (backbone.freeze_batch_norm=true), or leave chunk_size out."
         )

@@ -23,14 +23,6 @@ def ends_step(trainer: Trainer, batch_idx: int) -> bool:
     return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
 
 
-class ValidateLastStep(Callback):
-    """Lightning validates when it is asked to stop, but not when it reaches `max_steps` inside an epoch."""
-
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step + 1 == trainer.max_steps and ends_step(trainer, batch_idx):
-            trainer.should_stop = True
-
-
 class AfterStep(Callback):
     """A callback that acts when a step is over, together with its validation if one is due."""
 

@@ -1,0 +1,115 @@
+"""Losses, miners, the memory and gradient caching, inside a Trainer."""
+
+from functools import partial
+
+import pytest
+import torch
+from pytorch_metric_learning import losses as their_losses
+from pytorch_metric_learning import miners as their_miners
+from torch import nn
+
+from metriclab import MetricModule
+from metriclab.errors import InputError
+from metriclab.mining import SemiHardMiner
+from metriclab.samplers import StochasticClassSampler
+from tests.library.parts import LOSSES, Record, assert_same, data_of, fitted, loss_named, module_of, points
+
+SGD, QUICK = partial(torch.optim.SGD, lr=0.1), partial(torch.optim.AdamW, lr=1e-2)
+METHODS = {
+    "proxies": lambda: {"loss": "ProxyAnchorLoss"},
+    "their proxies": lambda: {"loss": their_losses.ArcFaceLoss(12, 8, scale=16)},
+    "their pair": lambda: {"loss": their_losses.CircleLoss(), "miner": their_miners.MultiSimilarityMiner()},
+    "their miner": lambda: {
+        "loss": "WeightedTripletLoss",
+        "miner": their_miners.TripletMarginMiner(),
+        "memory": 24,
+    },
+    "their memory": lambda: {"loss": their_losses.CrossBatchMemory(their_losses.SupConLoss(), 8, 32)},
+    "memory": lambda: {"miner": SemiHardMiner(), "memory": 32},
+}
+
+
+@pytest.mark.parametrize("mined", [False, True], ids=["balanced", "class-based mining"])
+@pytest.mark.parametrize("method", METHODS)
+def test_methods_learn(method, mined):
+    torch.manual_seed(0)
+    module, record = module_of(optimizer=QUICK, **METHODS[method]()), Record()
+    start = {weight: weight.clone() for weight in module.parameters()}
+    fitted(module, data_of(**{"sampler": StochasticClassSampler} if mined else {}), record, max_steps=42)
+    assert record.scores[42] > record.scores[6] + 0.05
+    assert not any(weight.equal(before) for weight, before in start.items())
+
+
+def test_the_losss_weights_can_have_their_own_rate():
+    module = module_of(loss="ProxyAnchorLoss", optimizer=partial(torch.optim.Adam, lr=1e-4), loss_lr=0.1)
+    before = [weight.clone() for weight in module.parameters()]
+    after = fitted(module, max_steps=1).parameters()
+    moved = [(old - new).abs().max().item() for old, new in zip(before, after, strict=True)]
+    assert moved == pytest.approx([1e-4] * 4 + [0.1], rel=1e-2)
+    assert_same(fitted(module_of(loss_lr=0.1)), fitted(module_of()))
+
+
+def test_the_memory_holds_the_latest_rows():
+    module = fitted(module_of(memory=32), None, record := Record())
+    assert sorted(module.state_dict()["memory.rows"].tolist()) == sorted(torch.cat(record.rows[-2:]).tolist())
+
+
+def test_a_distance_with_weights_learns():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scales = nn.Parameter(torch.ones(8))
+
+        def forward(self, anchors, references):
+            return torch.cdist(anchors * self.scales, references * self.scales)
+
+    assert (fitted(module_of(distance=Scaled(), memory=16)).distance.scales != 1).all()
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_chunks_give_the_whole_batchs_gradient(loss):
+    whole, chunked = Record(), Record()
+    for record, size in (whole, None), (chunked, 5):
+        fitted(module_of(loss=loss, optimizer=SGD, chunk_size=size), data_of(val=None), record, max_steps=2)
+    torch.testing.assert_close(chunked.gradients, whole.gradients)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_chunks_replay_their_dropout(precision):
+    class Uncached(MetricModule):
+        def forward(self, inputs):
+            return torch.cat([self.model(chunk) for chunk in inputs.split(5)])
+
+    options = {"precision": precision, "max_steps": 3, "limit_val_batches": 0}
+    cached = fitted(module_of(nn.Dropout(0.5), optimizer=SGD, chunk_size=5), **options)
+    assert_same(cached, fitted(module_of(nn.Dropout(0.5), optimizer=SGD, kind=Uncached), **options), 1e-6)
+
+
+def test_chunks_keep_no_activations():
+    kept, inputs = [], points().tensors[0]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape[-1:]) or t, lambda t: t):
+        assert module_of(chunk_size=5)(inputs).requires_grad
+    assert (32,) not in kept
+
+
+def test_chunks_take_inputs_of_many_parts():
+    class Parts(nn.Linear):
+        def forward(self, inputs):
+            assert len(inputs["name"]) == len(inputs["halves"][0])
+            return super().forward(torch.cat(inputs["halves"], 1))
+
+    def run(size):
+        torch.manual_seed(0)
+        rows = [({"halves": (row[:6], row[6:]), "name": "text"}, label) for row, label in points()]
+        module = MetricModule(Parts(12, 8), loss_named("SupConLoss"), optimizer=SGD, chunk_size=size)
+        return fitted(module, data_of(train=rows, val=rows))
+
+    assert_same(run(5), run(None), 1e-5)
+
+
+def test_chunks_refuse_batch_statistics():
+    for norm in nn.BatchNorm1d(32), nn.BatchNorm1d(32, track_running_stats=False).eval():
+        with pytest.raises(InputError, match="BatchNorm that learns"):
+            fitted(module_of(norm, chunk_size=4))
+    frozen = [module_of(nn.BatchNorm1d(32).eval(), optimizer=SGD, chunk_size=size) for size in (4, None)]
+    assert_same(*map(fitted, frozen), 1e-5)
