@@ -117,10 +117,8 @@ class MetricDataModule(LightningDataModule):
         if part not in self._held_out:
             self._held_out[part] = self._numbered(getattr(self, part))
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        options = worker_options(self.num_workers, device) | {"generator": torch.Generator()}
-        return DataLoader(
-            self._held_out[part], batch_size=self.eval_batch_size, collate_fn=Labelled.collate, **options
-        )
+        options = worker_options(self.num_workers, device, batch_size=self.eval_batch_size)
+        return DataLoader(self._held_out[part], collate_fn=Labelled.collate, **options)
 
     def _numbered(self, dataset: Dataset) -> Labelled:
         """A class of the training set keeps its number, and the others follow."""

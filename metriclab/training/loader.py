@@ -80,7 +80,7 @@ class BatchStream:
             self.close()
         self.rank, self.model = rank, model
 
-    def connect(self, loss: nn.Module) -> Any:
+    def connect(self, loss: Any) -> Any:
         """The loss to train with, once a sampler that asks has seen the model and `loss`."""
         self._connected, connect = True, getattr(self.sampler, "connect", None)
         embed = partial(self.rank.embed, self.model, self.inputs)
@@ -100,7 +100,7 @@ class BatchStream:
 
     def state_dict(self) -> dict[str, Any]:
         chosen = {number: torch.from_numpy(rows) for number, rows in self.chosen.items()}
-        sampler = getattr(self.sampler, "state_dict", dict)()
+        sampler: Any = getattr(self.sampler, "state_dict", dict)()
         return {"position": self.position, "chosen": chosen, "sampler": sampler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,8 +152,8 @@ class BatchStream:
         loadable, requests = _Pieces(self.inputs), self._requests(self.position, pieces)
         if not self.workers:
             return map(loadable.__getitem__, requests)
-        options = worker_options(pieces, self.rank.device) | {"prefetch_factor": max(1, self.lag - 1)}
-        loader = DataLoader(loadable, None, sampler=requests, generator=torch.Generator(), **options)
+        options = worker_options(pieces, self.rank.device, prefetch_factor=max(1, self.lag - 1))
+        loader = DataLoader(loadable, None, sampler=requests, **options)
         gc.freeze()  # a forked worker would abort on collecting an earlier run's CUDA tensors
         try:
             return iter(loader)
@@ -170,9 +170,10 @@ class BatchStream:
                     yield lines.ravel()[piece], [(self.seed, number, slot, 1) for slot in piece.tolist()]
 
 
-def worker_options(workers: int, device: torch.device) -> dict[str, Any]:
+def worker_options(workers: int, device: torch.device, **others: Any) -> dict[str, Any]:
     """A `DataLoader`'s arguments for so many workers."""
-    return {
+    return others | {
+        "generator": torch.Generator(),  # so that starting a pass draws nothing from the global one
         "num_workers": workers,
         "pin_memory": bool(workers) and device.type == "cuda",
         # Outside a Trainer nothing ends the workers but the SIGTERM that Python sends them at exit.

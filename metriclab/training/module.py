@@ -183,15 +183,16 @@ class MetricModule(LightningModule):
     def _global_batch(self, embeddings: Tensor, labels: Tensor, rows: Tensor | None) -> Batch:
         rows = None if rows is None else rows.to(self.device, non_blocking=self.on_gpu)
         if self.trainer.world_size > 1:
-            embeddings, labels, rows = (
-                part if part is None else self.all_gather(part, sync_grads=part.requires_grad).flatten(0, 1)  # type: ignore[union-attr]
-                for part in (widen(embeddings), labels, rows)
-            )
+            embeddings, labels = self._gathered(widen(embeddings)), self._gathered(labels)
+            rows = None if rows is None else self._gathered(rows)
         if self.memory is None:
             return Batch(embeddings, labels, rows=rows, step=self.global_step, distance=self.distance)
         if rows is None:  # nothing tells which inputs are the same, so all count as new
             rows = self.memory.seen + torch.arange(len(labels), device=self.device)
         return self.memory(embeddings, labels, rows, step=self.global_step, distance=self.distance)
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        return self.all_gather(own, sync_grads=own.requires_grad).flatten(0, 1)  # type: ignore[union-attr]
 
     def _log_scores(self, part: str, evaluate: Callable[..., dict[str, Any]], loader: Any) -> None:
         self.scores = self._held_out.score(self.trainer, loader, evaluate, self.distance)

@@ -9,7 +9,7 @@ def is_milestone(trainer: Trainer, step: int) -> bool:
     """Whether `step` is the last, or one after which a Trainer that counts steps validates."""
     batches, interval = step * trainer.accumulate_grad_batches, trainer.val_check_interval
     by_steps = trainer.check_val_every_n_epoch is None and isinstance(interval, int)
-    return trainer.should_stop or (by_steps and batches % interval == 0)  # type: ignore[operator]
+    return trainer.should_stop or (by_steps and batches % interval == 0)
 
 
 def is_logged(trainer: Trainer, step: int) -> bool:

@@ -46,7 +46,8 @@ def run(*callbacks, workers=0, val=True, scheduler=ONE_CYCLE, max_steps=15, **op
 )
 def test_every_checkpoint_resumes_exactly(when, options):
     whole, scores = run(ModelCheckpoint("saved", save_top_k=-1, **when), **options)
-    assert len(files := sorted(Path("saved").iterdir())) > 1
+    files = sorted(Path("saved").iterdir())
+    assert len(files) > 1
     for file in files:
         resumed, later = run(ckpt_path=file, **options)
         assert_same(resumed, whole)
