@@ -1,16 +1,17 @@
 """`metriclab.train`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from metriclab.choices import config_groups
-from metriclab.errors import InputError
+from metriclab.errors import InputError, unknown
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.overrides import kind_of_data, override_for
 from metriclab.experiments.run import run_experiment
 from metriclab.runs.folder import RunFolder
+from metriclab.samplers import ClassBalancedSampler
 from metriclab.training.datamodule import MetricDataModule
 
 
@@ -49,34 +50,25 @@ def train(
     """
     folder = Path(config_dir) if config_dir else None
     groups = config_groups(folder)
-    values = _data_settings(data, groups["data"]) | {"run_dir": run_dir} | settings | dict(overrides or {})
-    if "loss" in values and not isinstance(values["loss"], str):
-        values.setdefault("miner", "none")  # there is no file to name its usual one
-    values = {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in values.items()
+    values = _data_settings(data, groups["data"]) | settings | dict(overrides or {})
+    values |= {
+        key: value for key, value in {"run_dir": run_dir, "data.transform": transform}.items() if value
     }
+    if not _is_plain(values.get("loss")):
+        values.setdefault("miner", "none")  # there is no file to name its usual one
     objects = {key: value for key, value in values.items() if not _is_plain(value)}
-    objects |= {} if transform is None else {"data.transform": transform}
     for key in values:
         if (group := key.partition(".")[0]) in objects and key != group:
             raise InputError(f"{key} cannot change the {group} that you gave as an object. Set it there.")
 
-    typed = [
-        f"{key}={value or 'none'}"
-        if key.partition("@")[0] in groups
-        else "++" * key.startswith("trainer.") + override_for(key, value)
-        for key, value in (
-            values | {"data._target_": "given"} if "data._target_" in objects else values
-        ).items()
-        if (key not in objects or key == "data._target_")
-        and (key, value) not in (("experiment", None), ("run_dir", None))
-    ]
-    config = compose_config(typed, folder)
+    named = {key: value for key, value in values.items() if key not in objects}
+    named |= dict.fromkeys(objects.keys() & {"data._target_"}, "given")  # Hydra insists on a value
+    config = compose_config([_override(key, value, groups) for key, value in named.items()], folder)
     callbacks = objects.pop("callbacks", ())
     for key, value in objects.items():
         group, _, name = key.partition(".")
         if group not in groups:
-            raise InputError(f"{key} is no part that takes an object. The parts: {', '.join(groups)}.")
+            raise unknown("part", key, groups)
         if name:
             config[group][name] = value
         else:
@@ -85,32 +77,33 @@ def train(
 
 
 def _data_settings(data: Any, choices: Sequence[str]) -> dict[str, Any]:
-    if data is None or (isinstance(data, str) and data in choices and not Path(data).exists()):
-        return {"data": data} if data else {}
+    if isinstance(data, str) and data in choices and not Path(data).exists():
+        return {"data": data}
     if isinstance(data, str | os.PathLike):
-        if not (kind := kind_of_data(os.fspath(data))):
-            raise InputError(
-                f"There is no data at {os.fspath(data)!r}. Give a folder, a CSV or an .npz file."
-            )
-        return {"data": kind, "data.root": data}
+        if not (kind := kind_of_data(path := os.fspath(data))):
+            raise InputError(f"There is no data at {path!r}. Give a folder, a CSV or an .npz file.")
+        return {"data": kind, "data.root": path}
+    if data is None:
+        return {}
     values: dict[str, Any] = {"data": "dataset", "data._target_": lambda: data}
-    if isinstance(data, MetricDataModule):
-        values |= {
-            "batch_size": data.batch_size,
-            "per_class": data.per_class,
-            "trainer.workers": data.num_workers,
-        }
-        values |= {"seed": data.seed} | (
-            {} if data.sampler.__module__.endswith("class_balanced") else {"sampler": data.sampler}
+    if is_module := isinstance(data, MetricDataModule):
+        values |= {name: getattr(data, name) for name in ("batch_size", "per_class", "seed")}
+        values["trainer.workers"] = data.num_workers
+        values["sampler"] = "class_balanced" if data.sampler is ClassBalancedSampler else data.sampler
+    is_vectors = getattr((data.train if is_module else data)[0][0], "ndim", 0) == 1
+    return values | ({"backbone": "none", "head": "linear"} if is_vectors else {})
+
+
+def _override(key: str, value: Any, groups: Collection[str]) -> str:
+    if key.partition("@")[0] in groups:
+        return (
+            f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']' if value else 'null'}"
         )
-    if getattr((data.train if isinstance(data, MetricDataModule) else data)[0][0], "ndim", 0) == 1:
-        values |= {"backbone": "none", "head": "linear"}
-    return values
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return "++" * key.startswith("trainer.") + override_for(key, value)
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        all(map(_is_plain, value))
-        if isinstance(value, list | tuple)
-        else isinstance(value, str | int | float | None)
-    )
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | os.PathLike | None)

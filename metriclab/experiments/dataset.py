@@ -60,6 +60,8 @@ class Data:
 
 def read(settings: Settings) -> Source:
     found, backbone = build(settings.reader, "data"), settings.backbone
+    if settings.data.transform and not (isinstance(found, Samples) and found.vectors is None):
+        raise InputError("data.transform is for photos that metriclab reads. A data set applies its own.")
     if not isinstance(found, Samples):
         return _from_datasets(found, settings)
     samples = set_aside(found, settings.data.set_aside)

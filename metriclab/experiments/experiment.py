@@ -18,8 +18,9 @@ from metriclab.experiments.resolve import Facts, Resolved, filled_in, resolve
 from metriclab.experiments.settings import Settings
 from metriclab.losses import Loss, as_loss
 from metriclab.mining import Miner, as_miner
-from metriclab.models.backbone import blocks_of
+from metriclab.models.backbone import Backbone, blocks_of
 from metriclab.models.embedder import Embedder, Encoder, LowerHalf
+from metriclab.models.heads import LinearHead
 from metriclab.models.inputs import infer
 from metriclab.models.own import OwnEncoder
 from metriclab.runs.model import inherit
@@ -41,93 +42,65 @@ class Experiment:
     @property
     def is_built_in(self) -> bool:
         """Whether the model can be built again from its description, without the user's code."""
-        parts = self.settings.backbone, self.settings.head
-        ours = (
-            all(type(part).__module__.startswith("metriclab.") for part in parts if part)
-            and parts[1] is not None
-        )
-        return (
-            ours
-            and (self.model.encoder is None or self.model.encoder.is_built_in)
-            and self.data.source.dataset is None
-        )
+        kinds = {type(self.settings.backbone), type(self.settings.head)} - {type(None)}
+        ours = all(kind.__module__ in (Backbone.__module__, LinearHead.__module__) for kind in kinds)
+        return ours and self.settings.head is not None and self.data.source.dataset is None
 
 
 def build_experiment(settings: Settings, source: Source | None = None, download: bool = True) -> Experiment:
     """Meet every error that would keep training from starting. Without `download`, no weights are fetched."""
-    device, dtype = hardware_of(settings.trainer)
     torch.manual_seed(settings.run.seed)
     data = split(source or read(settings), settings)
-    torch.manual_seed(settings.run.seed)
     encoder, example = _encoder(settings, data, download)
     width = encoder.width if encoder else example.shape[1]
-    own_head = (
-        None if settings.head else build(filled_in(settings.config["head"], {"in_features": width}), "head")
-    )
-    head_dim = None if settings.head else _width_after(own_head, width)
-    size, train_size = data.source.image_size, settings.data.train_size
-    if not (encoder and size and train_size and train_size < size):
-        train_size = None
-    elif encoder:
+    head, head_dim = (None, None) if settings.head else _own_head(settings.config["head"], width)
+    train_size = settings.data.train_size
+    if encoder and train_size and train_size < (data.source.image_size or 0):
         encoder.probe(train_size, "data.train_size")
+    else:
+        train_size = None
 
-    labels, held_out = data.parts["train"].labels, len(data.splits.samples) - len(data.splits.train)
-    class_sizes = np.unique(labels, return_counts=True)[1]
-    facts = Facts(
-        len(labels),
-        held_out,
-        len(class_sizes),
-        width,
-        device,
-        dtype,
-        joblib.cpu_count(),
-        bool(size),
-        size,
-        head_dim,
-    )
+    sizes = np.unique(data.parts["train"].labels, return_counts=True)[1]
+    rows = int(sizes.sum()), len(data.splits.samples) - len(data.splits.train)
+    machine = *hardware_of(settings.trainer), joblib.cpu_count()
+    facts = Facts(*rows, len(sizes), width, *machine, data.source.image_size, head_dim)
     resolved = resolve(settings, _with_backbone(facts, settings, encoder, train_size))
 
-    if settings.backbone and encoder:
-        settings.backbone.freeze(
-            encoder, resolved.train_blocks, resolved.drop_tokens, resolved.freeze_batch_norm
-        )
-    head = replace(settings.head, dim=resolved.dim).create(width) if settings.head else own_head
-    model, inherits_head = Embedder(encoder, head), False
+    if (backbone := settings.backbone) and encoder:
+        backbone.freeze(encoder, resolved.train_blocks, resolved.drop_tokens, resolved.freeze_batch_norm)
+    model = Embedder(
+        encoder, replace(settings.head, dim=resolved.dim).create(width) if settings.head else head
+    )
+    inherits_head = False
     if parent := settings.run.init_from:
         inherits_head = inherit(model, Path(parent).expanduser())
-        data.notes.append(
-            f"Starting from the {'weights' if inherits_head else 'backbone, but not the head,'} of {parent}."
-        )
+        taken = "weights" if inherits_head else "backbone, but not the head,"
+        data.notes.append(f"Starting from the {taken} of {parent}.")
     if resolved.max_steps and not any(weight.requires_grad for weight in model.parameters()):
         raise InputError(
-            "With a frozen head and no backbone to train, nothing can learn. Set trainer.max_steps=0."
+            "The backbone and the head are fixed, so nothing can learn. Set trainer.max_steps=0."
         )
     if settings.run.chunk_size:
         require_fixed_batch_norm(model.train())
-    loss, miner = _method(settings, resolved, class_sizes)
+    loss, miner = _method(settings, resolved, sizes)
     return Experiment(settings, resolved, data, model, loss, miner, example, train_size, inherits_head)
 
 
 def _encoder(settings: Settings, data: Data, download: bool) -> tuple[Encoder | None, Tensor]:
-    backbone, size, two = (
-        settings.backbone,
-        data.source.image_size,
-        data.parts.get("val", data.parts["train"]).take(slice(2)),
-    )
+    """The backbone with its pooling, and two of its inputs."""
+    backbone, size = settings.backbone, data.source.image_size
     pooling = settings.head.pooling if settings.head else "native"
+    samples, rows = data.parts.get("val", data.parts["train"]).take(slice(2)), np.arange(2)
     if backbone and size:
         encoder = backbone.encoder(pooling, size, settings.data.resize, download, settings.data.revision)
-        return encoder, data.inputs(two, encoder.spec.preprocessing).load(np.arange(2))
-    example = data.inputs(two).load(np.arange(2))
+        return encoder, data.inputs(samples, encoder.spec.preprocessing).load(rows)
+    example = data.inputs(samples).load(rows)
     if example.ndim != (2 if backbone is None else 4 if backbone.takes_images else example.ndim):
-        need = (
-            "Give a backbone that takes them" if example.ndim > 2 else "Set backbone=none, or give your own"
-        )
-        raise InputError(f"The data set's inputs have shape {tuple(example.shape[1:])}. {need}.")
-    if backbone is None:
-        return None, example
+        need = "a backbone that takes them" if example.ndim > 2 else "backbone=none, or one of your own"
+        raise InputError(f"The data set's inputs have shape {tuple(example.shape[1:])}, and need {need}.")
     # A data set's own transform has prepared these inputs, so they reach the network as they are.
-    return OwnEncoder(backbone.network(pooling, example.shape[-1], download), pooling, example), example
+    network = backbone and backbone.network(pooling, example.shape[-1], download)
+    return network and OwnEncoder(network, pooling, example), example
 
 
 def _with_backbone(
@@ -147,9 +120,11 @@ def _with_backbone(
     return replace(facts, transformer_blocks=len(blocks_of(encoder.network.body)), token_bytes=sizes)
 
 
-def _width_after(head: Any, width: int) -> int:
+def _own_head(node: Any, width: int) -> tuple[Any, int]:
+    """The module, and the dimensions of its output."""
+    head = build(filled_in(node, {"in_features": width}) if isinstance(node, dict) else node, "head")
     try:
-        return infer(head, torch.ones(2, width), torch.float32).shape[1]
+        return head, infer(head, torch.ones(2, width), torch.float32).shape[1]
     except (RuntimeError, AttributeError, IndexError) as error:
         raise InputError(
             f"The head must be a torch.nn.Module from N × {width} features to N × D embeddings ({error})."
@@ -169,13 +144,8 @@ def _method(settings: Settings, resolved: Resolved, class_sizes: np.ndarray) -> 
             "No training class has two images, so no anchor could have both a positive and a negative. "
             "Add images, or use loss=normalized_softmax."
         )
-    balanced = config["choices"].get("sampler") == "class_balanced"
-    if (
-        balanced
-        and (miner or loss.takes_miner)
-        and not run.memory
-        and not 2 <= run.per_class < run.batch_size
-    ):
+    pairs_by_class = config["choices"].get("sampler") == "class_balanced" and not run.memory
+    if pairs_by_class and (miner or loss.takes_miner) and not 2 <= run.per_class < run.batch_size:
         raise InputError(
             f"A pair or triplet loss needs per_class from 2 to below batch_size, not {run.per_class}."
         )

@@ -20,15 +20,8 @@ _INCIDENTAL = (
     *(f"trainer.{name}" for name in ("log_every", "checkpoint_minutes", "keep_checkpoint")),
 )
 NOTES = ("default_miner", "search", "_partial_", "_convert_")  # keys in a part's file that are no arguments
-FILLED_IN = (
-    "num_classes",
-    "embedding_dim",
-    "embedding_size",
-    "in_features",
-    "total_steps",
-    "T_max",
-    "step_size",
-)
+_SHAPE = ("num_classes", "embedding_dim", "embedding_size", "in_features")
+FILLED_IN = (*_SHAPE, "total_steps", "T_max", "step_size")  # arguments that any part may leave at `auto`
 # What `auto` became follows from the machine or from other settings, so it is compared as `auto`.
 _DERIVED = (*FILLED_IN, "precision", "val_every", "freeze_batch_norm")
 

@@ -215,7 +215,9 @@ def test_only_a_pretrained_transformer_trains_in_part_by_default(extra, expected
 def test_many_tokens_are_cached_only_on_request():
     def cached(train, held_out, *overrides, blocks=12):
         settings = Settings.of(compose_config(["data=folder", "data.root=photos", *overrides]))
-        facts = Facts(train, held_out, 10, 384, files=True, transformer_blocks=blocks, token_bytes=(640, 640))
+        facts = Facts(
+            train, held_out, 10, 384, image_size=32, transformer_blocks=blocks, token_bytes=(640, 640)
+        )
         return resolve(settings, facts).cache_tokens
 
     assert cached(10**6, 0)
