@@ -23,7 +23,7 @@ class _Cfg(argparse.Action):
 
     def __call__(
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, *_: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         args.cfg = value if value in ("job", "hydra", "all") else "job"
         args.after_cfg = [value] * (value != args.cfg)
 

@@ -16,7 +16,7 @@ from metriclab.training.ranks import Rank
 
 @dataclass(frozen=True)
 class Cached:
-    """What is fixed is computed once. Ask for `features` before training, and for each part's `inputs` once."""
+    """What is fixed is computed once. Ask for `features` and `inputs` before training."""
 
     experiment: Experiment
     rank: Rank
@@ -55,7 +55,7 @@ class Cached:
 
     @cached_property
     def _caches(self) -> dict[str, FeatureCache]:
-        """For photos, each part's cache. A key tells nothing of the user's own code, so that stays off disk."""
+        """For photos, each part's cache. No key describes the user's own code, so that stays off disk."""
         experiment = self.experiment
         if not (experiment.data.source.image_size and (encoder := experiment.model.encoder)):
             return {}

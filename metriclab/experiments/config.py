@@ -44,7 +44,7 @@ _OTHER_NAMES = {
 }
 
 
-_TOP_LEVEL = OmegaConf.load(BUILT_IN / "train.yaml").keys() - {"defaults"}  # type: ignore[union-attr]
+_TOP_LEVEL = OmegaConf.load(BUILT_IN / "train.yaml").keys() - {"defaults"}
 
 
 class PairingError(InputError):
@@ -139,7 +139,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
 
 
 def _require_no_typos(settings: Config, groups: Iterable[str], overrides: Sequence[str], name: str) -> None:
-    """The user may add settings of their own, as with `+tag=x`, unless one looks like a slip for one of ours."""
+    """The user may add settings, as with `+tag=x`, unless one looks like a slip for one of ours."""
     usual = {*_TOP_LEVEL, *groups}
     if missing := sorted(usual - settings.keys() - set(groups)):
         raise InputError(f"The config {name} has no {missing[0]}. Start its defaults list with `- train`.")

@@ -45,7 +45,8 @@ class Wandb(WandbLogger):
             log_pictures,
         )
         if not isinstance(settings, wandb.Settings):
-            settings = wandb.Settings(**{"silent": True, "console": "off"} | (settings or {}))
+            quiet: dict[str, Any] = {"silent": True, "console": "off"}
+            settings = wandb.Settings(**quiet | (settings or {}))
         chosen: Any = os.environ.get("WANDB_MODE", "auto") if mode == "auto" else mode
         if chosen in ("auto", "online"):
             chosen = "online" if wandb.login(prompt=False, verify=False) else "offline"
@@ -68,9 +69,8 @@ class Wandb(WandbLogger):
         run.define_metric("*", step_metric="trainer/global_step")  # wandb's own axis drops repeated steps
         super().__init__(experiment=run, save_dir=save_dir)
         if chosen == "offline":
-            say(
-                f"wandb is offline. To upload this run: wandb login && wandb sync {shlex.quote(save_dir)}/wandb/offline-*"
-            )
+            files = f"{shlex.quote(save_dir)}/wandb/offline-*"
+            say(f"wandb is offline. To upload this run: wandb login && wandb sync {files}")
         elif chosen == "online":
             say(f"wandb: {run.url}")
 

@@ -16,7 +16,7 @@ from metriclab.data.check import Check, check_samples
 from metriclab.data.copies import hashes
 from metriclab.data.holding_out import HoldOut
 from metriclab.data.samples import Samples, encode, sample_of
-from metriclab.data.splits import Splits, split_samples
+from metriclab.data.splits import PARTS, Splits, split_samples
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
 from metriclab.experiments.components import build
@@ -84,7 +84,7 @@ def read(settings: Settings) -> Source:
 
 
 def split(source: Source, settings: Settings) -> Data:
-    """The split that the run's folder has stored, or else a new one that avoids what `init_from` trained on."""
+    """The split that the run has stored, or else a new one that avoids what `init_from` trained on."""
     source.check.require_usable()
     samples, data = source.check.samples, settings.data
     parent, run = (
@@ -100,7 +100,9 @@ def split(source: Source, settings: Settings) -> Data:
         )
         splits = split_samples(samples, *fractions, data.split_seed, data.fold, catch_all, trained, rule)
         if inherited.unseen_only is not None and "test" in splits.rows:
-            doubt = "The run of init_from does not say all that it trained on, so test classes may have been seen."
+            doubt = (
+                "The run of init_from does not say all that it trained on: test classes may have been seen."
+            )
             splits = replace(splits, test_classes_seen=True, notes=(*splits.notes, doubt))
     parts, notes = dict(splits.parts), [*source.check.warnings(), *describe(splits)]
     if data.train_images and data.train_images < len(splits.train):
@@ -134,37 +136,27 @@ def describe(splits: Splits) -> list[str]:
 def _from_datasets(found: Any, settings: Settings) -> Source:
     parts = {"train": found}
     if isinstance(found, MetricDataModule):
-        parts = {
-            name: part for name in ("train", "val", "test") if (part := getattr(found, name)) is not None
-        }
-    labels = [
-        found.classes[found.labels] if part is getattr(found, "train", None) else labels_of(part)
-        for part in parts.values()
-    ]
-    whole: Dataset = ConcatDataset(parts.values())
-    rows = np.arange(sum(map(len, labels))).astype(str)
+        parts = {name: getattr(found, name) for name in PARTS[:3] if getattr(found, name) is not None}
+    labels, whole = [labels_of(part) for part in parts.values()], ConcatDataset(list(parts.values()))  # type: ignore[var-annotated]
+    rows, sizes = np.arange(len(whole)).astype(str), list(map(len, labels))
     # Reading every input would take an epoch, so a few stand for the contents.
     probe = Items(whole).load(np.linspace(0, len(rows) - 1, 16).astype(int))
     if not isinstance(probe, torch.Tensor):
         raise InputError(
-            "A run's data set must give one tensor as each input. For more, use your own Trainer."
+            "A run needs one tensor as each input. For more, use MetricModule in your own Trainer."
         )
     digests = np.strings.add(f"{hashes([probe.double().numpy().round(3).tobytes()])[0]}-", rows)
-    groups = None
-    if any(getattr(part, "groups", None) is not None for part in parts.values()):
-        each = [getattr(part, "groups", None) for part in parts.values()]
-        given = np.concatenate(
-            [[""] * len(n) if g is None else np.asarray(g, str) for g, n in zip(each, labels, strict=True)]
-        )
-        groups = np.where(given == "", digests, given)
-    splits = np.repeat(list(parts), list(map(len, labels)))
-    samples = Samples(
-        rows, np.concatenate(labels).astype(str), Path.cwd(), groups=groups, splits=splits, digests=digests
-    )
+    groups = np.concatenate([np.resize(_groups_of(part), len(part)) for part in parts.values()])
+    samples = Samples(rows, np.concatenate(labels).astype(str), Path.cwd(), digests=digests)
+    samples = replace(samples, splits=np.repeat(list(parts), sizes))
+    if any(groups):
+        samples = replace(samples, groups=np.where(groups == "", digests, groups))
     samples = set_aside(samples, settings.data.set_aside)
-    return Source(
-        Check(samples), hashes(digest.encode() for digest in samples.digests.tolist()), dataset=whole
-    )  # type: ignore[union-attr]
+    return Source(Check(samples), hashes(digests[samples.paths.astype(int)].tolist()), dataset=whole)
+
+
+def _groups_of(dataset: Dataset) -> np.ndarray:
+    return np.asarray("" if (groups := getattr(dataset, "groups", None)) is None else groups, str)
 
 
 def _shorter_side(samples: Samples) -> float:

@@ -53,6 +53,7 @@ def build_experiment(settings: Settings, source: Source | None = None, download:
     data = split(source or read(settings), settings)
     encoder, example = _encoder(settings, data, download)
     width = encoder.width if encoder else example.shape[1]
+    head: Any
     head, head_dim = (None, None) if settings.head else _own_head(settings.config["head"], width)
     train_size = settings.data.train_size
     if encoder and train_size and train_size < (data.source.image_size or 0):
@@ -62,8 +63,10 @@ def build_experiment(settings: Settings, source: Source | None = None, download:
 
     sizes = np.unique(data.parts["train"].labels, return_counts=True)[1]
     rows = int(sizes.sum()), len(data.splits.samples) - len(data.splits.train)
-    machine = *hardware_of(settings.trainer), joblib.cpu_count()
-    facts = Facts(*rows, len(sizes), width, *machine, data.source.image_size, head_dim)
+    device, dtype = hardware_of(settings.trainer)
+    facts = Facts(
+        *rows, len(sizes), width, device, dtype, joblib.cpu_count(), data.source.image_size, head_dim
+    )
     resolved = resolve(settings, _with_backbone(facts, settings, encoder, train_size))
 
     if (backbone := settings.backbone) and encoder:
@@ -99,8 +102,8 @@ def _encoder(settings: Settings, data: Data, download: bool) -> tuple[Encoder | 
         need = "a backbone that takes them" if example.ndim > 2 else "backbone=none, or one of your own"
         raise InputError(f"The data set's inputs have shape {tuple(example.shape[1:])}, and need {need}.")
     # A data set's own transform has prepared these inputs, so they reach the network as they are.
-    network = backbone and backbone.network(pooling, example.shape[-1], download)
-    return network and OwnEncoder(network, pooling, example), example
+    network = backbone.network(pooling, example.shape[-1], download) if backbone else None
+    return OwnEncoder(network, pooling, example) if network else None, example
 
 
 def _with_backbone(

@@ -143,8 +143,8 @@ def trainer_for(
         interval = resolved.val_every * settings.accumulate_grad_batches
         arguments |= {"check_val_every_n_epoch": None, "val_check_interval": interval}
     if rank.count > 1:
-        # DDP rearranges its gradients after a process's first step, unless it looks for unused ones. With three
-        # terms, gloo's sums depend on that order, and a resumed run would round differently.
+        # DDP rearranges its gradients after a process's first step, unless it looks for unused ones. With
+        # three terms, gloo's sums depend on that order, and a resumed run would round differently.
         arguments["strategy"] = DDPStrategy(
             find_unused_parameters=rank.count > 2 and rank.device.type == "cpu"
         )

@@ -38,7 +38,7 @@ def folder_for(run_dir: str | None) -> Path:
 
 
 def as_started(config: Config) -> Config:
-    """`config` with the defaults that its run, or its sweep, was started with, if another release started it."""
+    """`config` with the defaults that another release has started its run, or its sweep, with."""
     if not config["run_dir"]:
         return config
     folder = RunFolder(Path(config["run_dir"]).expanduser())
@@ -107,7 +107,8 @@ def _claim(
         cause = "; ".join(changes) or "the data's contents"
         inherit = f"; init_from={folder.path} would start it from that run's weights" * folder.finished
         raise InputError(
-            f"{folder.path} holds a run that differs from this one in {cause}. Choose another run_dir{inherit}."
+            f"{folder.path} holds a run that differs from this one in {cause}. "
+            f"Choose another run_dir{inherit}."
         )
 
 

@@ -163,4 +163,4 @@ def _caches_tokens(settings: Settings, facts: Facts, has_fixed_blocks: bool) -> 
 
 
 def _or(value: T | Auto, usual: T) -> T:
-    return usual if value == "auto" else value  # type: ignore[return-value]
+    return usual if value == "auto" else value

@@ -139,13 +139,13 @@ def _explaining(folder: RunFolder | None = None) -> Iterator[None]:
             "out of memory|allocate memory|ALLOC_FAILED", str(error)
         ):
             advice = (
-                "Out of memory. Lower batch_size, data.image_size or memory, keep the batch with chunk_size=32, "
-                "or train less of the backbone (backbone.train_blocks=2), in a new run_dir."
+                "Out of memory. Lower batch_size, data.image_size or memory, keep the batch with "
+                "chunk_size=32, or train less of the backbone (backbone.train_blocks=2), in a new run_dir."
             )
         elif folder and isinstance(error, OSError):
             advice = (
-                f"The run stopped: {error}. What it had saved is whole: mend the cause, and run the same command "
-                f"with run_dir={folder.path} to go on."
+                f"The run stopped: {error}. What it had saved is whole: mend the cause, and run the same "
+                f"command with run_dir={folder.path} to go on."
             )
         else:
             raise

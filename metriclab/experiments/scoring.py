@@ -80,9 +80,8 @@ class Scorer:
             return best
         scores = self.validation(self.embed("val", best.step))
         pays = scores["map@r"] > best.scores["map@r"]
-        say(
-            f"The blend has validation MAP@R {100 * scores['map@r']:.1f}, and is {'kept' if pays else 'undone'}."
-        )
+        verdict = "kept" if pays else "undone"
+        say(f"The blend has validation MAP@R {100 * scores['map@r']:.1f}, and is {verdict}.")
         if not pays:
             network.load_state_dict(best.weights)
         return Best(best.step, scores, best.weights) if pays else best

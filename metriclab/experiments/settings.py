@@ -125,7 +125,7 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a config asks for. The parts that depend on the data are checked, and stay as nodes of `config`."""
+    """What a config asks for. Parts that depend on the data are checked, and stay nodes of `config`."""
 
     config: Config
     run: RunSettings

@@ -113,7 +113,7 @@ class Backbone:
     def freeze(
         self, encoder: Encoder, train_blocks: int | None, drop_tokens: float, batch_norm: bool
     ) -> None:
-        """Fix all that comes before the last `train_blocks` blocks and, with `batch_norm`, every BatchNorm."""
+        """Fix all before the last `train_blocks` blocks and, with `batch_norm`, every BatchNorm."""
         if drop_tokens and encoder.network.cut is None:
             raise InputError(
                 "backbone.drop_tokens needs one of timm's plain vision transformers, such as "

@@ -53,7 +53,7 @@ class Encoder(nn.Module):
             return self.pooling(features.float())
 
     def features(self, inputs: Tensor) -> Tensor:
-        """Before the pooling. In place of images, it also takes the tokens that its `LowerHalf` gave for them."""
+        """Before the pooling. In place of images, it also takes the tokens of its `LowerHalf`."""
         if inputs.ndim == 3:
             return self.network.upper(inputs)
         images, trains = self.normalised(inputs), self.training and torch.is_grad_enabled()

@@ -39,7 +39,7 @@ class OwnNetwork(Network):
 
 @dataclass(frozen=True)
 class OwnBackbone(Backbone):
-    """`make` gives the network. Photos are normalised as its timm `pretrained_cfg` says, or as for ImageNet."""
+    """`make` gives the network. Photos are normalised by its timm `pretrained_cfg`, or as for ImageNet."""
 
     library: Literal["metriclab"] = "metriclab"
     name: str = ""
@@ -61,7 +61,7 @@ class OwnBackbone(Backbone):
         return Expected(size, min(config.get("crop_pct", 1.0), 1.0), "bicubic", config["mean"], config["std"])  # type: ignore[arg-type]
 
     @cached_property
-    def from_scratch(self) -> bool:  # type: ignore[override]
+    def from_scratch(self) -> bool:
         """Unless `pretrained` says, a network has been trained if part of it is frozen or its gains vary."""
         if self.pretrained is not None:
             return not self.pretrained
@@ -92,7 +92,7 @@ class OwnBackbone(Backbone):
 
 
 class OwnEncoder(Encoder):
-    """Takes inputs like `example` as they are, to pooled features. It knows no way from a photo to an input."""
+    """Takes inputs like `example` as they are. It knows no way from a photo to such an input."""
 
     def __init__(self, network: Network, pooling: Pooling, example: Tensor) -> None:
         nn.Module.__init__(self)

@@ -40,8 +40,8 @@ class AtomicCheckpoints(TorchCheckpointIO):
                     torch.save(checkpoint | {"format": FORMAT}, file)
                 if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(scratch):
                     raise InputError(
-                        f"A checkpoint holds only tensors and plain values, and a state_dict has {unsafe[0]}. "
-                        "Convert it there."
+                        f"A state_dict holds a {unsafe[0]}, but a checkpoint may hold only tensors "
+                        "and plain values. Convert it there."
                     )
         except (OSError, RuntimeError) as error:
             cause = error.__context__ or error  # torch reports a failed write as its own bookkeeping error

@@ -26,7 +26,7 @@ class Curves(AfterStep):
         if trainer.is_global_zero:
             self._rewrite()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:
         if trainer.loggers and is_logged(trainer, trainer.global_step):
             module.log("step", float(trainer.global_step))  # the loggers' axis would otherwise be one behind
         super().on_train_batch_end(trainer, module, *args)

@@ -121,7 +121,7 @@ class SweepFolder:
         return [line for line in differences(run.config(), config) if not line.startswith(unresolved)]
 
     def _same_as(self, job: Job, earlier: list[Job]) -> Job | None:
-        """A job's digest changes with every setting that a release adds, but its stored config still tells."""
+        """A job's digest changes with each setting that a release adds, but its stored config tells."""
         for other in earlier:
             if set(other.overrides) <= set(job.typed) and (
                 self.changes(job, other.name) == [] and self._began_earlier(other.name)
