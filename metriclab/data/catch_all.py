@@ -1,6 +1,7 @@
 """Labels that stand for "anything else", and so are no class."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,13 +16,18 @@ _NAMES = {
     *("uncategorized", "uncategorised", "unclassified", "other", "others", "misc", "miscellaneous"),
     *("none", "null", "nan", "n/a", "#n/a", "junk", "distractor", "distractors", "-1", "-1.0", "?", "-"),
 }
+_BEGINNING = re.compile(r"(unknown|unidentified|unlabell?ed|other|not? (identified|labell?ed|known))\b\D*")
 
 
 def catch_all_labels(samples: Samples) -> list[str]:
     """The labels of `samples` that are named like "unknown", or that dwarf the others in size."""
     names, classes = encode(samples.labels)
     sizes = np.bincount(classes)
-    found = np.array([keyword(name) in _NAMES for name in names.tolist()], bool)
+    found = np.zeros(len(names), bool)
+    for number, (name, large) in enumerate(zip(names.tolist(), sizes > 2 * np.median(sizes), strict=True)):
+        word = keyword(name)
+        words = {word, word.rpartition("/")[2]}  # as in shoes/other
+        found[number] = words & _NAMES or (large and any(map(_BEGINNING.fullmatch, words)))
     rest = np.flatnonzero(~found)
     if samples.benchmark or len(rest) < 2:  # beside a single class, "other" is the second
         return []

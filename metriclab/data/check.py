@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from metriclab.data.copies import find_originals, merged_groups, picture_hashes
+from metriclab.data.copies import find_originals, picture_hashes
 from metriclab.data.decoding import REVISION
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.readers.listed_photos import mostly_missing
@@ -65,10 +65,10 @@ class Check:
 
     @cached_property
     def similar_labels(self) -> list[list[str]]:
-        """The sets of labels that differ only in case, spacing or a final period, and may be one class."""
+        """The sets of labels that differ only in case, spacing or a final ".0", and may be one class."""
         spellings = defaultdict(list)
         for name in self.class_sizes:
-            spellings[keyword(name)].append(name)
+            spellings[keyword(name).removesuffix(".0")].append(name)
         return [names for names in spellings.values() if len(names) > 1]
 
     @cached_property
@@ -195,14 +195,6 @@ def check_samples(
         rows = np.delete(np.arange(len(samples)), list(problems))
         samples, sketches = samples.take(rows), sketches[rows]
     return Check(replace(samples, originals=find_originals(samples, sketches)), broken, skip_broken, sketches)
-
-
-def groups_with_copies(samples: Samples, progress: Progress | None = None) -> np.ndarray | None:
-    """The groups to score `samples` with: their own, with the copies of each picture or vector in one.
-
-    `progress` is as for `check_samples`.
-    """
-    return merged_groups(check_samples(samples, progress=progress).samples)
 
 
 def _count(number: int, noun: str) -> str:

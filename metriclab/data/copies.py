@@ -69,6 +69,11 @@ def first_alike(values: np.ndarray) -> np.ndarray:
     return firsts[inverse]
 
 
+def leaders_of(groups: np.ndarray) -> np.ndarray:
+    """For each row, the first row of its group. A blank is a group of one."""
+    return np.where(groups == "", np.arange(len(groups)), first_alike(encode(groups)[1]))
+
+
 def find_originals(samples: Samples, sketches: np.ndarray | None) -> np.ndarray:
     """For each row of `samples`, the first row with the same picture. Vectors have no `sketches`."""
     contents = content_hashes(samples)
@@ -94,8 +99,12 @@ def merged_groups(samples: Samples) -> np.ndarray | None:
     if (originals == rows).all():
         return groups
     groups = np.full(len(rows), "") if groups is None else groups
-    leaders = np.where(groups == "", rows, first_alike(encode(groups)[1]))
-    units = connected(len(rows), np.hstack([[rows, originals], [rows, leaders]]))
+    # A group of several classes, such as a camera's, is too large to join another. The copy moves instead.
+    wide = np.isin(groups, groups[samples.labels != samples.labels[leaders_of(groups)]])
+    last = rows.copy()
+    np.maximum.at(last, originals[groups != ""], rows[groups != ""])
+    groups = np.where(wide, groups[last[originals]], groups)
+    units = connected(len(rows), np.hstack([[rows, originals], [rows, leaders_of(groups)]]))
     return np.where(
         np.isin(units, units[originals != rows]), np.strings.add("copies ", units.astype("U9")), groups
     )

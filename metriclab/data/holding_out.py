@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metriclab.data.copies import content_hashes, find_originals, first_alike, hashes, merged_groups
+from metriclab.data.copies import (
+    content_hashes,
+    find_originals,
+    first_alike,
+    hashes,
+    leaders_of,
+    merged_groups,
+)
 from metriclab.data.samples import Samples, encode
 
 SLACK = 0.2  # how far a part's number of classes may stray, so that classes need not move to make it exact
@@ -32,7 +39,7 @@ class HoldOut:
         self.ordinary = ~np.isin(samples.labels, catch_all)
         self.trained = trained or Trained(rows < 0, rows < 0)
         groups = merged_groups(self.samples)
-        self.groups = rows if groups is None else np.where(groups == "", rows, first_alike(encode(groups)[1]))
+        self.groups = rows if groups is None else leaders_of(groups)
         self.unit = "groups" if samples.groups is not None else "images"
         if (self.originals != rows).any():
             self.unit += " that are not copies"

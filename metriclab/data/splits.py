@@ -151,6 +151,8 @@ def split_samples(
     elif test_fraction and (test.any() or not has_own):
         _require_scorable(chooser, "test", test)
 
+    if not samples.benchmark:  # under whatever label
+        seen |= chooser.known(test, test & chooser.copies_of(train))
     if has_own and seen.any():
         notes.append(f"{seen.sum():,} of the {len(seen):,} test classes are seen in training.")
     inherited = chooser.trained.classes
@@ -203,7 +205,7 @@ def _require_scorable(chooser: HoldOut, name: str, part: np.ndarray) -> None:
         problem = "it has one class, so every match would be right"
     else:
         return
-    groups = " If a CSV's groups are categories, set data.group_column=null." * (unit == "groups")
+    groups = " If a CSV's groups are categories, set data.group_column=null." * unit.startswith("groups")
     raise InputError(
         f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0.{groups}"
     )

@@ -6,6 +6,7 @@ A network gives either its own pooled features (N × C) or, for a pooling of our
 
 import json
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -138,6 +139,7 @@ class TimmNetwork(Network):
         self.body.load_state_dict(timm.create_model(name, pretrained=True, **self.options).state_dict())
 
     @staticmethod
+    @cache  # timm sorts all of its names for each list
     def _config(name: str):  # type: ignore[no-untyped-def]
         import timm
 

@@ -156,3 +156,23 @@ def test_an_outlier_does_not_flatten_a_standardized_column(fit):
 
 def test_an_outlying_target_is_refused(fit):
     assert "line 9: the target -9999" in fit(with_cells("y", [7], -9999), method="arf")[1]
+
+
+@pytest.mark.parametrize("counter", [np.r_[0, np.arange(ROWS - 1)], 1.7e9 + 60.5 * np.arange(ROWS)])
+def test_a_counter_with_a_slip_or_a_timestamp_is_not_learned_from(fit, counter):
+    scores, said = fit(CLEAN.assign(entry=counter))
+    assert scores is None and "--ignore 'entry'" in said
+
+
+def test_dates_are_left_out_and_a_flag_is_no_id(fit):
+    scores, said = fit(CLEAN.assign(day=pd.date_range("2020-01-01", periods=ROWS // 4).repeat(4)))
+    assert scores == fit(CLEAN)[0] and "'day' has dates" in said
+    assert fit(CLEAN.assign(has_id=np.arange(ROWS) % 2))[0]
+
+
+def test_a_repeated_row_does_not_find_itself_unless_rows_repeat_by_chance(fit):
+    noise = pd.DataFrame(np.random.default_rng(1).normal(size=(ROWS, 3))).assign(y=y)
+    scores, said = fit(pd.concat([noise] * 4))
+    assert scores["error"] > 0.5 and "Repeated rows: 360" in said
+    scores, said = fit(pd.DataFrame({"size": np.arange(ROWS) // 4, "y": np.arange(ROWS) // 4 % 2}))
+    assert scores["error"] < 0.2 and not said

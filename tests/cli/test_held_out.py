@@ -153,3 +153,32 @@ def test_damaged_weights_are_refused_by_name(capsys):
     weights.write_bytes(weights.read_bytes()[:-8] + bytes(8))
     assert main(["embed", "run", "data.npz", "-o", "out.npz"]) == 2
     assert "model.safetensors is damaged" in capsys.readouterr().err
+
+
+def test_a_copy_from_another_camera_does_not_join_the_cameras():
+    vectors, labels = np.random.default_rng(0).normal(size=(120, 8)), np.arange(120) // 4
+    vectors[1::4] = vectors[::4]
+    metrics, parts = train("run", *save(vectors, labels, groups=np.arange(120) % 2))
+    assert metrics["test"]["queries"] == 4 * len(parts["test"]) and metrics["test"]["recall@1"] < 0.5
+    groups = np.load("run/test.npz")["groups"]
+    assert len(set(groups)) == 2 and (groups[::4] == groups[1::4]).all()
+
+
+def test_own_test_classes_that_train_under_other_labels_are_seen():
+    vectors = np.random.default_rng(0).normal(size=(120, 8))
+    vectors[100:] = vectors[:20]
+    data = save(vectors, np.arange(120) // 4, splits=["train"] * 100 + ["test"] * 20)
+    assert train("run", *data)[0]["test_classes_seen"]
+
+
+def test_catch_alls_are_known_in_a_category_and_in_more_words(capsys):
+    names = {
+        "shoes/Other": 4,
+        "Unknown species": 9,
+        "not_identified": 9,
+        "Unknown Pleasures": 4,
+        "unknown 7": 9,
+    }
+    labels = np.repeat([*names, *range(40)], [*names.values(), *[4] * 40])
+    assert main(["check", *save(np.random.default_rng(0).normal(size=(len(labels), 8)), labels)]) == 0
+    assert '["Unknown species","not_identified","shoes/Other"]' in "".join(capsys.readouterr())

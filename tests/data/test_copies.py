@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from metriclab.data.check import check_samples, groups_with_copies
+from metriclab.data.check import check_samples
+from metriclab.data.copies import merged_groups
 from metriclab.data.readers.folder import read_folder
 from metriclab.data.readers.glyphs import read_glyphs
 
@@ -12,6 +13,10 @@ def picture(seed, size=(240, 180)):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)).resize(
         size
     )
+
+
+def groups_with_copies(samples):
+    return merged_groups(check_samples(samples).samples)
 
 
 def saved(root, images):

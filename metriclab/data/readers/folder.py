@@ -10,7 +10,9 @@ import numpy as np
 
 from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.data.samples import Samples, split_name
+from metriclab.data.table_files import keyword
 from metriclab.errors import InputError, listed
+from metriclab.wording import some
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
@@ -25,30 +27,13 @@ FEW = 5  # top folders that may be parts, days or cameras; twice as many, if the
 Parts = tuple[str, ...]
 
 
-def read_folder(root: str | Path, label_depth: int | None = None) -> Samples:
+def read_folder(root: str | Path, label_depth: int | None = None, require_labels: bool = True) -> Samples:
     """An image's label is the path of its folder, such as `shoes/boot-17`, or its first `label_depth` levels.
 
     A negative `label_depth` counts levels from the end. Top folders named train, val and test (or query and
-    gallery) are the data's own split.
+    gallery) are the data's own split. Without `require_labels`, an image in no class folder has the label "",
+    and doubtful labels get only a note.
     """
-    samples = scan_folder(root, label_depth)
-    loose = samples.labels == ""
-    if loose.all():
-        raise InputError(
-            f"{root} has images but no class folders. Put each class in a folder, or use data=csv."
-        )
-    notes = list(samples.notes)
-    if label_depth is None:
-        notes += _recurring_names(root, [tuple(label.split("/")) for label in set(samples.labels.tolist())])
-    if loose.any():
-        notes.append(
-            f"Passed over {loose.sum():,} image(s) in no class folder, such as {samples.paths[loose][0]}."
-        )
-    return replace(samples.take(~loose), notes=tuple(notes))
-
-
-def scan_folder(root: str | Path, label_depth: int | None = None) -> Samples:
-    """Every image under `root`, in order of path. One that is in no class folder has the label ""."""
     if label_depth == 0:
         raise InputError(
             "label_depth cannot be 0. Give 1 for the first level of folders, or -1 for the last."
@@ -67,13 +52,23 @@ def scan_folder(root: str | Path, label_depth: int | None = None) -> Samples:
     kept = slice(label_depth) if (label_depth or 1) > 0 else slice(label_depth, None)
     labels = ["/".join(folder[0 if level is None else level + 1 :][kept]) for folder in listing]
     splits = None if level is None else [split_name("".join(folder[level : level + 1])) for folder in listing]
-    return Samples(
+    if label_depth is None:
+        notes += _recurring_names(root, set(labels), refuse=require_labels)
+    samples = Samples(
         np.array(["/".join((*folder, name)) for folder, names in listing.items() for name in names]),
         np.repeat(labels, counts),
         root,
         splits=None if splits is None else np.repeat(splits, counts),
         notes=tuple(notes),
     )
+    if not require_labels or not (loose := samples.labels == "").any():
+        return samples
+    if loose.all():
+        raise InputError(
+            f"{root} has images but no class folders. Put each class in a folder, or use data=csv."
+        )
+    note = f"Passed over {loose.sum():,} image(s) in no class folder, such as {samples.paths[loose][0]}."
+    return replace(samples.take(~loose), notes=(*notes, note))
 
 
 def _walk(
@@ -111,17 +106,18 @@ def _walk(
         yield from _walk(inner[name], (*parts, name), above | {folder}, passed_over)
 
 
-def _recurring_names(root: str | Path, labels: list[Parts]) -> list[str]:
+def _recurring_names(root: Path, labels: set[str], refuse: bool) -> list[str]:
     """Refuse folders such as train/CLASS and eval/CLASS, which would make two classes of each.
 
     Names under many folders are more likely views of items, or a numbering, and get a note.
     """
-    depth, notes = max(map(len, labels)), []
+    paths = [label.split("/") for label in labels]
+    depth, notes = max(map(len, paths)), []
     for cut in (*range(1, depth), -1):
         inside = defaultdict(set)
-        for label in labels:
-            if label[:cut] and label[cut:]:
-                inside["/".join(label[:cut])].add("/".join(label[cut:]))
+        for path in paths:
+            if path[:cut] and path[cut:]:
+                inside["/".join(path[:cut])].add(keyword("/".join(path[cut:])))
         counts = Counter(name for names in inside.values() for name in names)
         recurring = {name for name, count in counts.items() if count > 1}
         tops = sorted(top for top, names in inside.items() if names & recurring)
@@ -129,20 +125,17 @@ def _recurring_names(root: str | Path, labels: list[Parts]) -> list[str]:
         beside_a_split = any(split_name(top.rpartition("/")[2]) for top in tops)
         if len(recurring) < 2 or not (beside_a_split or 4 * mostly >= len(inside)):
             continue
-        found = (
-            f"{len(recurring):,} folder names, such as '{min(recurring)}', recur under {tops[0]}, {tops[1]}"
+        outer = cut if cut > 0 else depth - 1
+        note = (
+            f"{len(recurring):,} folder names, such as '{min(recurring)}', recur under {some(tops, 2)}, so "
+            "one class may count as several. If those are a split, put it on top and name them train, val "
+            f"and test. Otherwise set data.label_depth: {outer - depth} joins folders of one name, "
+            f"data.label_depth={outer} makes one class of all of {tops[0]}, and {depth} keeps them apart."
         )
-        found += f" and {len(tops) - 2:,} more" * (len(tops) > 2)
-        if len(tops) <= (2 * FEW if len(recurring) >= len(tops) else FEW):
-            outer = cut if cut > 0 else depth - 1
-            raise InputError(
-                f"{root}: {found}, so one class may count as several. If those are a split, name them train, "
-                f"val and test. Otherwise set data.label_depth: {outer - depth} joins folders of one name, "
-                f"{outer} makes one class of all of {tops[0]}, and {depth} keeps every folder apart."
-            )
-        notes = [
-            f"{found}. Each is a class. If they are views of one item, set data.label_depth={depth - 1}."
-        ]
+        few = len(tops) <= (2 * FEW if len(recurring) >= len(tops) else FEW)
+        if refuse and (few or all(map(split_name, recurring))):
+            raise InputError(f"{root}: {note}")
+        notes = [note]
     return notes
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from pydantic import ValidationError, validate_call
 
 from metriclab.data.readers import cars, cub, inshop, sop
 from metriclab.data.readers.csv import read_csv
-from metriclab.data.readers.folder import SUFFIXES, _recurring_names, read_folder, scan_folder
+from metriclab.data.readers.folder import SUFFIXES, read_folder
 from metriclab.data.samples import Samples
-from metriclab.data.tables import names_in
+from metriclab.data.table_files import names_in
 from metriclab.errors import InputError, unknown
 
 Settings = dict[str, Any]  # arguments of the readers, under their names in a config's `data`
@@ -73,18 +72,15 @@ def read_images(
         return Samples(np.array([path.name]), np.array([""]), path.parent.resolve())
     if (kind := data or kind_of(path)) not in READERS:
         raise unknown("data", kind, READERS)
-    usual = settings_for(READERS[kind], remembered or {})
-    if kind == "csv":
-        usual = _present(usual, path) | {"require_labels": False}
+    usual = settings_for(READERS[kind], (remembered or {}) | {"require_labels": False})
     try:
-        samples = call(scan_folder if kind == "folder" else READERS[kind], usual | settings | {"root": path})
+        return call(
+            READERS[kind], (_present(usual, path) if kind == "csv" else usual) | settings | {"root": path}
+        )
     except InputError as error:
         if data or kind not in _BENCHMARK_FILES:
             raise
         raise InputError(f"{error} If {path} is not data={kind}, add data=folder.") from None
-    if kind == "folder" and (usual | settings).get("label_depth") is None:
-        return _noting_recurring_names(samples)
-    return samples
 
 
 def call(reader: Callable[..., Samples], settings: Settings) -> Samples:
@@ -94,17 +90,6 @@ def call(reader: Callable[..., Samples], settings: Settings) -> Samples:
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"data.{first['loc'][0]}={first['input']}: {first['msg']}.") from None
-
-
-def _noting_recurring_names(samples: Samples) -> Samples:
-    """What training refuses is only a note here, since the labels may not be needed."""
-    try:
-        notes = _recurring_names(
-            samples.root, [tuple(name.split("/")) for name in set(samples.labels.tolist())]
-        )
-    except InputError as error:
-        notes = [str(error)]
-    return replace(samples, notes=(*samples.notes, *notes))
 
 
 def _present(settings: Settings, path: Path) -> Settings:

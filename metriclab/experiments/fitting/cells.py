@@ -23,6 +23,7 @@ _ID_NAME = re.compile(
     r"(?i:unnamed: \d+(\.\d+)?|\.\.\.1|#|index|idx|level_0|row[\W_]?(n[or]|num|number|names?|id)?"
     r"|(.*[\W_])?(id|uid|uuid)|id[\W_].*)|.*[a-z](Id|ID)"
 )
+_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4})($|[ T])")
 # Text such as "12 Main St" starts with a number too, but is followed by many different words.
 _MOST_UNITS = 8
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -67,10 +68,18 @@ def is_nearly_unique(values: np.ndarray) -> bool:
 
 
 def counts_rows(values: np.ndarray) -> bool:
-    """Whether whole numbers never repeat, and either run one way or lie too close for that to be chance."""
-    if len(values) < _FEWEST_COUNTED or len(np.unique(values)) < len(values):
+    """Whether whole numbers go in even steps, or never repeat and run one way or lie too close for chance."""
+    if len(values) < _FEWEST_COUNTED or not is_nearly_unique(values):
         return False
-    return bool(len(np.unique(np.sign(np.diff(values)))) == 1 or np.ptp(values) < len(values) ** 2 / 20)
+    steps = np.diff(values)
+    if np.mean(steps == np.median(steps)) > 0.9:
+        return True
+    one_way, crowded = len(np.unique(np.sign(steps))) == 1, np.ptp(values) < len(values) ** 2 / 20
+    return len(np.unique(values)) == len(values) and bool(one_way or crowded)
+
+
+def are_dates(cells: np.ndarray) -> bool:
+    return all(_DATE.match(cell) or is_missing(cell) for cell in set(cells.tolist()))
 
 
 def usual_spellings(cells: np.ndarray) -> dict[str, str]:

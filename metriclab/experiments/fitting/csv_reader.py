@@ -47,23 +47,26 @@ class CsvReader:
             self.notes.append(f"Column {position + 1} has no name, like a row index, and is left out.")
             return
         cells = table.text(name)
+        left_out = ""
         if not as_text and all(map(meaning.is_missing, np.unique(cells))):
-            self.notes.append(f"Column '{name}' has no values, and is left out.")
+            left_out = "no values"
+        elif not (as_text or kept) and meaning.are_dates(cells):
+            left_out = "dates, which can give the target away"
         elif not as_text and meaning.is_numeric(cells):
             if kept or not is_row_id(table.path, name, self._feature_numbers(table, name), self.notes):
                 self.encoders[name] = None
         elif not kept and (cells == cells[0]).all():
-            self.notes.append(f"Column '{name}' has the same text in every row, and is left out.")
+            left_out = "the same text in every row"
         elif not kept and meaning.is_nearly_unique(cells):
-            self.notes.append(
-                f"Column '{name}' has a different text in every row, or nearly, and is left out."
-            )
+            left_out = "a different text in every row, or nearly"
         else:
             if not as_text:
                 self._merge_spellings(table, name)
             self.encoders[name] = OneHotEncoder(
                 max_categories=MAX_CATEGORIES, handle_unknown="infrequent_if_exist", sparse_output=False
             ).fit(self._text(table, name)[:, None])
+        if left_out:
+            self.notes.append(f"Column '{name}' has {left_out}, and is left out.")
 
     def _merge_spellings(self, table: Table, name: str) -> None:
         self.spellings[name] = spellings = meaning.usual_spellings(table.text(name))

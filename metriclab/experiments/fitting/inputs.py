@@ -40,7 +40,8 @@ class Rows:
 
 def is_row_id(path: Path, name: str, values: np.ndarray, notes: list[str]) -> bool:
     """Whether a numeric column only names the rows. In a sorted table it would give the target away."""
-    if (values % 1).any():
+    is_timestamp = values.min() > 1e9
+    if ((values % 1).any() and not is_timestamp) or np.isin(values, (0, 1)).all():
         return False
     if is_id_name(name) and is_nearly_unique(values):
         notes.append(f"Column '{name}' numbers the rows, and is left out. --keep '{name}' learns from it.")

@@ -11,6 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
+from metriclab.data.copies import first_alike, hashes
 from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
 from metriclab.estimators.outliers import outlying_rows, outlying_targets
@@ -89,7 +90,7 @@ class FitResult:
 def fit_table(job: FitJob) -> FitResult:
     reader = (NpzReader if is_npz(job.table) else CsvReader)(job.table, job.columns, job.regression)
     _check_rows(job, reader.rows)
-    train, test = (reader.rows, reader.read(job.test)) if job.test else _split(job, reader.rows)
+    train, test = (reader.rows, reader.read(job.test)) if job.test else _split(job, reader.rows, reader.notes)
     if job.test and job.regression:
         _check_targets(job.test, test)
     elif job.test:
@@ -164,16 +165,29 @@ def _check_labels(job: FitJob, train: Rows, test: Rows) -> list[str]:
     return [f"{found} They count as errors."]
 
 
-def _split(job: FitJob, rows: Rows) -> tuple[Rows, Rows]:
+def _split(job: FitJob, rows: Rows, notes: list[str]) -> tuple[Rows, Rows]:
     """Hold out evenly spaced rows of a shuffle grouped by class. Every class keeps a row for training."""
-    order = np.random.default_rng(job.seed).permutation(len(rows))
+    originals = _originals(rows)
+    order = np.random.default_rng(job.seed).permutation(np.unique(originals))
+    if (distinct := len(order)) < len(rows):
+        notes.append(f"Repeated rows: {len(rows) - distinct:,}. Each is held out only with its copies.")
     if not job.regression:
         _, firsts, classes = np.unique(rows.targets[order], return_index=True, return_inverse=True)
         order = np.delete(order, firsts)[np.argsort(np.delete(firsts[classes], firsts), kind="stable")]
-    count = min(max(round(job.holdout * len(rows)), 1), len(order) - 2)
-    held = np.zeros(len(rows), bool)
-    held[order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]] = True
+    count = min(max(round(job.holdout * distinct), 1), len(order) - 2)
+    held = np.isin(originals, order[((np.arange(count) + 0.5) * len(order) / count).astype(int)])
     return rows[~held], rows[held]
+
+
+def _originals(rows: Rows) -> np.ndarray:
+    """Each row's first copy. Where the columns have so few values that rows repeat by chance, itself."""
+    classes = np.unique(rows.targets, return_inverse=True, axis=0)[1]
+    originals = first_alike(hashes(row.tobytes() for row in np.column_stack([rows.features, classes])))
+    enough = LEAST_ROWS + (0 if rows.targets.ndim > 1 else classes.max())
+    shares = (np.unique(column, return_counts=True)[1] / len(rows) for column in rows.features.T)
+    if enough <= len(np.unique(originals)) < len(rows) and len(rows) * np.prod([s @ s for s in shares]) < 0.1:
+        return originals
+    return np.arange(len(rows))
 
 
 class _InlierScaler(StandardScaler):

@@ -114,3 +114,11 @@ def test_links_are_followed_but_not_in_circles(tree):
 def test_a_wrong_layout_is_named(tree, names, message):
     with pytest.raises(InputError, match=message):
         read_folder(tree(*names))
+
+
+@pytest.mark.parametrize("names", [("seg_train/Item {}", "seg_test/item_{}"), ("{}/train", "{}/test")])
+def test_a_split_that_is_spelled_or_nested_otherwise_is_refused(tree, names):
+    root = tree(*(f"{name.format(item)}/1.jpg" for name in names for item in range(20)))
+    with pytest.raises(InputError, match="recur under"):
+        read_folder(root)
+    assert "recur under" in read_images(root).notes[0]
