@@ -1,11 +1,17 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 
 .PHONY: train test lint
 
 train: .venv/installed
 	$(BIN)/metriclab train $(ARGS)
 
+test: export PYTHONUTF8 = 1
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
@@ -15,13 +21,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/pip:
+$(BIN)/activate:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
+.venv/installed: pyproject.toml | $(BIN)/activate
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
+.venv/installed-dev: pyproject.toml | $(BIN)/activate
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@ .venv/installed
