@@ -1,9 +1,10 @@
 """How files are stored: all-or-nothing writes, and format numbers."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from metriclab.errors import InputError
@@ -22,9 +23,19 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         if durable:
             with scratch.open("r+b") as file:
                 os.fsync(file.fileno())
-        scratch.replace(path)
+        _move(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Windows refuses while either file is open, as in another job of a sweep or in a virus scanner."""
+    for pause in (0.01, 0.05, 0.2, 0.5, 1):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def require_format(found: object, newest: int, path: Path) -> None:

@@ -30,7 +30,7 @@ def hardware_of(settings: TrainerSettings) -> tuple[str, torch.dtype]:
 
 
 def join(settings: TrainerSettings) -> Rank:
-    """Meet the run's other processes before Lightning would, so that they share the work before training too."""
+    """Meet the run's other processes before Lightning would, so that they also share the earlier work."""
     kind, dtype = hardware_of(settings)
     if (started := int(os.environ["WORLD_SIZE"]) if is_launched() else 1) != settings.processes:
         raise InputError(
@@ -44,5 +44,7 @@ def join(settings: TrainerSettings) -> Rank:
     if kind == "cuda":
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if kind == "cuda" else "gloo")
+        distributed.init_process_group(
+            "nccl" if kind == "cuda" and distributed.is_nccl_available() else "gloo"
+        )
     return Rank(device, dtype, distributed.get_rank(), started)

@@ -55,7 +55,8 @@ def run_in_processes(
     """Call `work(listeners)` in each of `count` processes. The listeners themselves stay in this one."""
     with HeldSignals() as signals:
         while True:
-            with tempfile.TemporaryDirectory() as name, _ranks(work, count, Path(name)) as ranks:
+            scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # Windows closes files late
+            with scratch as name, _ranks(work, count, Path(name)) as ranks:
                 stops = _attend(ranks, Path(name), signals, listeners)
                 failure = _failure(ranks, Path(name), run_dir)
             signals.deliver(stops)
@@ -72,8 +73,8 @@ def _ranks(work: Callable[..., object], count: int, folder: Path) -> Iterator[li
 
     (folder / "work").write_bytes(pickle.dumps(joblib.wrap_non_picklable_objects(work)))
     (folder / "rows").touch()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {"GLOO_SOCKET_IFNAME": loopback} | os.environ
+    interfaces = {each.address: name for name, found in psutil.net_if_addrs().items() for each in found}
+    shared = {"GLOO_SOCKET_IFNAME": interfaces["127.0.0.1"]} | os.environ
     shared |= {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(find_free_network_port()),
@@ -102,7 +103,7 @@ def _attend(
     """Pass signals down and logged rows up until the ranks have ended. Returns those signals."""
     stops: list[int] = []
     deadline, running, unread = float("inf"), True, ""
-    with (folder / "rows").open() as rows:
+    with (folder / "rows").open(encoding="utf-8") as rows:
         while running and time.monotonic() < deadline:
             time.sleep(0.05)
             codes = [rank.poll() for rank in ranks]
@@ -111,7 +112,8 @@ def _attend(
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             for stop in signals.take():
                 stops.append(stop)
-                for rank in ranks:
+                # On Windows this would kill them unsaved, and a Ctrl-C has reached them anyway.
+                for rank in ranks if sys.platform != "win32" else ():
                     rank.terminate()
             *lines, unread = (unread + rows.read()).split("\n")
             for line in lines:
@@ -145,17 +147,16 @@ def _run_rank(starter: int) -> int:
     exit_with(starter)
     folder = Path(os.environ[_MARK])
     try:
-        with (folder / "rows").open("a") as rows:
+        with (folder / "rows").open("a", encoding="utf-8") as rows:
             work = pickle.loads((folder / "work").read_bytes())
             work([lambda row: print(json.dumps(row), file=rows, flush=True)])
     except Exception as error:
         report: Exception | str = InputError(str(error)) if isinstance(error, OSError) else error
         if not isinstance(report, InputError | RunError):
             report = f"Rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"
-        own = folder / f"error{os.environ['RANK']}"
-        own.write_bytes(pickle.dumps(report))
-        with suppress(FileExistsError):  # the first to fail has the cause
-            (folder / "error").hardlink_to(own)
+        pickled = pickle.dumps(report)
+        with suppress(FileExistsError), (folder / "error").open("xb") as file:  # the first has the cause
+            file.write(pickled)
         return 1
     return 0
 

@@ -6,12 +6,13 @@ instructions. Each takes its share of the rows, so that as many threads as PyTor
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numba import config, njit, prange, set_num_threads, threading_layer
+
+from metriclab.compiling import compiled
 
 Transform = tuple[tuple[np.float32, ...], ...]
 
@@ -37,14 +38,6 @@ def _share_out(one_share: Callable, all_shares: Callable, *arguments: Any) -> No
         one_share(*arguments, 0, 1)
 
 
-def _compiled(function: Callable, parallel: bool = False) -> Any:
-    options: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "parallel": parallel}
-    try:
-        return njit(cache=True, **options)(function)
-    except RuntimeError:  # nowhere to keep the machine code
-        return njit(**options)(function)
-
-
 # Without numba's runtime, a call counts no references to the arrays.
 @njit(fastmath={"contract"}, forceinline=True, _nrt=False)  # type: ignore[call-overload]
 def _mix(out: Any, to: int, weights: Any, source: Any, start: int, step: int, length: int, plus: Any) -> None:
@@ -56,7 +49,7 @@ def _mix(out: Any, to: int, weights: Any, source: Any, start: int, step: int, le
         out[np.uint64(to) + i] = total
 
 
-@_compiled
+@compiled(fastmath={"contract"})
 def _to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, share: int, shares: int) -> None:
     count, height, width, channels = pictures.shape
     size, source, out = len(transform), pictures.reshape(-1), tiles.reshape(-1)
@@ -89,7 +82,7 @@ def _to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, sha
                     _mix(out, to + x * channels, weights, line, x * side * channels, channels, channels, None)
 
 
-@_compiled
+@compiled(fastmath={"contract"})
 def _from_tiles(
     tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, share: int, shares: int
 ) -> None:
@@ -112,14 +105,14 @@ def _from_tiles(
                 _mix(out, to + x * channels, transform[x % side], lines, start, run, channels, bias)
 
 
-@partial(_compiled, parallel=True)
+@compiled(fastmath={"contract"}, parallel=True)
 def _all_to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, shares: int) -> None:
     copies = [transform] * shares  # a parallel loop cannot be handed a tuple of tuples
     for share in prange(shares):
         _to_tiles(pictures, copies[share], tiles, np.int64(share), shares)
 
 
-@partial(_compiled, parallel=True)
+@compiled(fastmath={"contract"}, parallel=True)
 def _all_from_tiles(
     tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, shares: int
 ) -> None:

@@ -142,7 +142,7 @@ def test_a_mistyped_limit_is_named(typed, monkeypatch, capsys):
     assert main(["cache"]) == 2 and "METRICLAB_CACHE_GB" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+@pytest.mark.posix
 @pytest.mark.parametrize("before", ["nothing", "a cache", "other files"])
 def test_the_cache_is_private(before, root):
     if before != "nothing":

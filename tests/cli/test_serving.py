@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,7 @@ def test_index_reports_changes_duplicates_and_suspects(call):
     assert "copy.png  002, among 001" in call("index shop.index --duplicates --suspects 1").out
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 def test_odd_file_names_need_no_labels_and_stay_on_their_line(call):
     Path("loose").mkdir()
     shutil.copy("photos/001/0.png", name := os.fsdecode(b"loose/\xff\n\x1b[red].png"))

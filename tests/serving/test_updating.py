@@ -193,6 +193,7 @@ def test_everything_can_move_and_the_index_stands_in_for_the_run(photos, path, t
     assert Index(path).threshold() == threshold
 
 
+@pytest.mark.posix
 def test_the_file_has_the_usual_permissions_or_keeps_its_own(model, photos, path):
     assert path.stat().st_mode == (photos / "c0/0.png").stat().st_mode
     path.chmod(0o640)

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from functools import wraps
 
+import pytest
 import torch
 
 from metriclab.cli.main import main
@@ -34,8 +35,9 @@ PATIENCE = 300  # seconds; only a hang gets near it
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Importing takes seconds and forking does not, so jobs are forked from a server that has imported.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["metriclab.experiments.run", "timm", "torch._dynamo", "matplotlib.figure"])
+if os.name == "posix":
+    _FORKS = multiprocessing.get_context("forkserver")
+    _FORKS.set_forkserver_preload(["metriclab.experiments.run", "timm", "torch._dynamo", "matplotlib.figure"])
 
 
 def arguments(folder, *overrides):
@@ -115,6 +117,8 @@ class Job:
     """A process that leads a group of its own, with both its outputs in `log`."""
 
     def __init__(self, log):
+        if os.name != "posix":
+            pytest.skip("needs process groups")
         self.log = log
 
     def fork(self, function, *args, environment=None):

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import random
-import resource
 import signal
 import threading
 from functools import partial
@@ -28,6 +27,8 @@ from tests.training.jobs import (
     train_until,
     wait_for,
 )
+
+resource = pytest.importorskip("resource", reason="needs a POSIX system")
 
 WORKERS = "trainer.workers=2"
 METHODS = {"bank and memory": STATEFUL, "proxies": ["loss=proxy_anchor", "optimizer=sgd"]}

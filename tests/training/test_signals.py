@@ -6,6 +6,7 @@ from metriclab.training import signals
 from metriclab.training.signals import HeldSignals
 
 
+@pytest.mark.posix
 def test_signals_wait_in_order_and_one_left_over_is_not_lost():
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"), HeldSignals() as held:

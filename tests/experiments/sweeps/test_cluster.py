@@ -21,6 +21,7 @@ def small(tmp_path, monkeypatch):
     return ["data=vectors", "data.root=v.npz", "batch_size=16", "data.val_fraction=0"]
 
 
+@pytest.mark.posix
 def test_a_pre_empted_job_is_requeued_and_ends_with_the_same_weights(small):
     small += ["trainer.max_steps=600", "trainer.val_every=50", "seed=0"]
     over = threading.Event()
@@ -50,6 +51,7 @@ def test_a_pre_empted_job_is_requeued_and_ends_with_the_same_weights(small):
         assert Path("out/seed=0", name).read_bytes() == Path("alone", name).read_bytes()
 
 
+@pytest.mark.posix
 def test_the_slurm_config_makes_one_array_and_a_refusal_is_one_line(small, monkeypatch, capsys):
     Path("bin").mkdir()
     for name in ("sbatch", "srun"):

@@ -209,6 +209,7 @@ def test_side_by_side_jobs_share_the_cores(tmp_path, monkeypatch):
         assert set(launcher.run([lambda: os.environ["OMP_NUM_THREADS"]] * tasks, tmp_path)) == {threads}
 
 
+@pytest.mark.posix
 def test_joblib_runs_jobs_side_by_side_and_they_die_with_the_sweep(small):
     small += ["trainer.max_steps=600", "trainer.val_every=20", "seed=0,1", "run_dir=Vögel (2024), ${x}'s"]
     runs = [Path("Vögel (2024), ${x}'s", f"seed={seed}") for seed in (0, 1)]
@@ -229,6 +230,7 @@ def test_joblib_runs_jobs_side_by_side_and_they_die_with_the_sweep(small):
     assert statuses(runs[0].parent) == {"seed=0": "finished", "seed=1": "finished"}
 
 
+@pytest.mark.posix
 def test_a_killed_worker_fails_only_the_jobs_that_were_running(small, monkeypatch):
     def run_job(folder, name, *_):
         if name == "seed=0":
