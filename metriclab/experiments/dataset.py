@@ -22,7 +22,7 @@ from metriclab.errors import InputError
 from metriclab.experiments.components import build
 from metriclab.experiments.resolve import image_size
 from metriclab.experiments.settings import Settings
-from metriclab.models.datasets import Items, labels_of
+from metriclab.models.datasets import Items, groups_of, labels_of
 from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
@@ -60,8 +60,6 @@ class Data:
 
 def read(settings: Settings) -> Source:
     found, backbone = build(settings.reader, "data"), settings.backbone
-    if settings.data.transform and not (isinstance(found, Samples) and found.vectors is None):
-        raise InputError("data.transform is for photos that metriclab reads. A data set applies its own.")
     if not isinstance(found, Samples):
         return _from_datasets(found, settings)
     samples = set_aside(found, settings.data.set_aside)
@@ -146,17 +144,14 @@ def _from_datasets(found: Any, settings: Settings) -> Source:
             "A run needs one tensor as each input. For more, use MetricModule in your own Trainer."
         )
     digests = np.strings.add(f"{hashes([probe.double().numpy().round(3).tobytes()])[0]}-", rows)
-    groups = np.concatenate([np.resize(_groups_of(part), len(part)) for part in parts.values()])
+    each = zip(map(groups_of, parts.values()), sizes, strict=True)
+    groups = np.concatenate([[""] * size if given is None else given.astype(str) for given, size in each])
     samples = Samples(rows, np.concatenate(labels).astype(str), Path.cwd(), digests=digests)
     samples = replace(samples, splits=np.repeat(list(parts), sizes))
     if any(groups):
         samples = replace(samples, groups=np.where(groups == "", digests, groups))
     samples = set_aside(samples, settings.data.set_aside)
     return Source(Check(samples), hashes(digests[samples.paths.astype(int)].tolist()), dataset=whole)
-
-
-def _groups_of(dataset: Dataset) -> np.ndarray:
-    return np.asarray("" if (groups := getattr(dataset, "groups", None)) is None else groups, str)
 
 
 def _shorter_side(samples: Samples) -> float:

@@ -82,11 +82,10 @@ def optimizer_for(experiment: Experiment, network: Embedder) -> Callable[[Iterab
     make = partial(factory(node, "optimizer"), **{"fused": True} if fused else {})
 
     def create(trainable: Iterable[nn.Parameter]) -> Any:
-        own, head, trained = (
-            dict.fromkeys(network.parameters()),
-            set(network.head.parameters()),
-            dict.fromkeys(trainable),
-        )
+        if any(isinstance(group, dict) for group in trainable):
+            raise InputError("In a run, set optimizer.loss_lr in place of the module's loss_lr.")
+        own, trained = dict.fromkeys(network.parameters()), dict.fromkeys(trainable)
+        head = set(network.head.parameters())
         groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
         for weight in own | trained:
             rate = rates.head_lr if weight in head else rates.lr if weight in own else rates.loss_lr

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -146,6 +146,8 @@ class Settings:
             path for path in (config["config_dir"], str(Path.cwd())) if path and path not in sys.path
         )
         run, (data, reader) = take(RunSettings, config, "")[0], take(DataSettings, config["data"], "data")
+        if data.transform and "augmentation" not in config["data"]:  # not photos of ours, so the reader's own
+            data, reader = replace(data, transform=None), reader | {"transform": config["data"]["transform"]}
         trainer, arguments = take(TrainerSettings, config["trainer"], "trainer")
         for name in arguments.keys() - (taken := signature_of(Trainer)[0].keys() - {"logger", "callbacks"}):
             raise unknown(

@@ -139,8 +139,8 @@ def embed(
     """The network's output for one or more rows, on `device`."""
     batches = _in_turn(network, inputs, rows, device, dtype)
     # The user's own network may not bear threads, or other memory layouts.
-    built_in = getattr(getattr(network, "encoder", network), "is_built_in", True)
-    if built_in and isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32:
+    quick = isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32
+    if quick and all(getattr(part, "is_built_in", True) for part in network.modules()):
         size = min(max(inputs.fit_in_cache, 2), 64)
         if len(rows) >= 2 * size * torch.get_num_threads():
             batches = _side_by_side(network, inputs, rows, size)

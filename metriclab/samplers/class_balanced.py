@@ -11,6 +11,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 
+_AT_ONCE = 8  # batches, since small arrays cost as much as large ones
 _SHUFFLE_ROUNDS = np.arange(12, dtype=np.uint64)[:, None]
 
 
@@ -48,12 +49,19 @@ class ClassBalancedSampler:
         self._period = np.lcm(
             self._sizes, self._visit * (self._passes_per_order if two_visits_in_a_batch else 1)
         )
+        self._batches: tuple[int, np.ndarray] | None = None
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def __call__(self, step: int) -> np.ndarray:
         if len(self._rows) < self.batch_size:
             return filled(self._rows, np.repeat(self._sizes, self._sizes), self.batch_size, step)
-        passes, offsets = np.divmod(step * self.batch_size + np.arange(self.batch_size), self._pass_length)
+        first = step - step % _AT_ONCE
+        if self._batches is None or self._batches[0] != first:
+            self._batches = first, self._stream(first * self.batch_size, _AT_ONCE * self.batch_size)
+        return self._batches[1].reshape(_AT_ONCE, -1)[step - first].copy()
+
+    def _stream(self, start: int, length: int) -> np.ndarray:
+        passes, offsets = np.divmod(start + np.arange(length), self._pass_length)
         classes, taken = np.empty_like(passes), np.empty_like(passes)
         for number in range(passes[0], passes[-1] + 1):
             here = passes == number

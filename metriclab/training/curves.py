@@ -40,7 +40,7 @@ class Curves(AfterStep):
         if trainer.is_global_zero and (logged or validated):
             values = {
                 name: float(value)
-                for name, value in trainer.callback_metrics.items()
+                for name, value in (trainer.callback_metrics | module.diagnostics).items()
                 if (validated if name.startswith("val") else logged)
             }
             if logged and trainer.global_step % trainer.log_every_n_steps and not trainer.should_stop:  # type: ignore[attr-defined]

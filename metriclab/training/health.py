@@ -31,7 +31,7 @@ class Health(Callback):
         if not (stepped and is_logged(trainer, step)):
             return
         self.check(trainer, weights=is_milestone(trainer, step))
-        usable = trainer.callback_metrics.get("train/usable_anchors", 1)
+        usable = module.diagnostics.get("train/usable_anchors", 1)
         self.pairless = self.pairless + 1 if module.loss.takes_miner and not usable else 0
         if self.pairless >= _patience(trainer):
             raise RunError(
@@ -46,7 +46,8 @@ class Health(Callback):
         """
         unread, self.unread = self.unread, []
         values = [
-            torch.stack([loss.float(), points.var(0, correction=0).sum()]) for _, loss, points in unread
+            torch.stack([loss.float(), (rows - rows.mean(0)).square().sum() / len(rows)])
+            for _, loss, rows in unread
         ]
         for (step, *_), (loss, variance) in zip(unread, values and torch.stack(values).tolist(), strict=True):
             if not math.isfinite(loss + variance):
@@ -96,12 +97,12 @@ def _all_equal(rows: Tensor) -> bool:
 def _collapse(step: int) -> RunError:
     return RunError(
         f"The embeddings had collapsed at step {step}: all images get the same one. The likely cause is too "
-        "high a learning rate, or miner=hardest: lower optimizer.lr or change the miner, in a new run_dir."
+        "high a learning rate, or miner=hardest: lower optimizer.lr or change the miner, and start anew."
     )
 
 
 def _not_finite(what: str, step: int) -> RunError:
     return RunError(
         f"The {what} became NaN or infinite at step {step}. The likely cause is too high a learning rate: "
-        "lower optimizer.lr or set trainer.precision=32, in a new run_dir."
+        "lower optimizer.lr or set trainer.precision=32, and start anew."
     )

@@ -50,6 +50,7 @@ class MetricModule(LightningModule):
 
     Attributes:
         last_batch: The latest step's `Batch`, over all devices.
+        diagnostics: What the latest logged step gave the loggers beside `train/loss`.
         scores: All the scores of the latest validation or test, unrounded.
     """
 
@@ -83,6 +84,7 @@ class MetricModule(LightningModule):
         self.chunk_size = None if chunk_size is None else require_count("chunk_size", chunk_size)
         self.evaluator = evaluator or Evaluator()
         self.last_batch: Batch | None = None
+        self.diagnostics: dict[str, Any] = {}
         self.scores: dict[str, Any] = {}
         self._held_out = HeldOutEmbeddings()
         self._plateau: ReduceLROnPlateau | None = None
@@ -127,7 +129,9 @@ class MetricModule(LightningModule):
         if is_logged(self.trainer, self.global_step + 1):
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
             values = score.parts | batch.diagnostics() | {"lr": rate}
-            self.log_dict({f"train/{name}": value for name, value in values.items()})
+            self.diagnostics = {f"train/{name}": value for name, value in values.items()}
+            if self.trainer.loggers:  # each value takes Lightning a tenth of a small model's step
+                self.log_dict(self.diagnostics)
         if not getattr(self.trainer.model, "find_unused_parameters", True):  # DDP waits for every gradient
             return score.total + sum(weight.flatten()[:0].sum() for weight in self._trainable())
         return score.total

@@ -36,7 +36,7 @@ class Job:
 def defines_sweep(overrides: Sequence[str], config_dir: Path | None, name: str = "train") -> bool:
     """Whether an experiment file or an override asks for a sweep, as `-m` would."""
     keys = [key_of(override) for override in overrides]
-    if name == "train" and not any(key == "experiment" or key.startswith("hydra") for key in keys):
+    if not _may_set_hydra(overrides, name):
         return False
     if hydra_settings(overrides, config_dir, name).hydra.mode == RunMode.MULTIRUN:
         return True
@@ -106,15 +106,25 @@ def folder_name(overrides: Sequence[str]) -> str:
     return safe if safe == text else f"{safe.rstrip('_')}_{_hash(text)[:6]}"
 
 
+def _may_set_hydra(overrides: Sequence[str], name: str) -> bool:
+    """Composing takes a quarter of a second, which most commands can be spared."""
+    return name not in ("train", "tune") or any(
+        key_of(o).startswith(("experiment", "hydra")) for o in overrides
+    )
+
+
 def _points(overrides: Sequence[str], config_dir: Path | None, name: str) -> list[list[str]]:
     """Each job's overrides. An experiment file may have a grid of its own, over which typed values win."""
     chosen = [item for item in overrides if key_of(item) == "experiment"]
     others = [item for item in overrides if item not in chosen]
     points = []
     for experiment in grid(chosen):
-        sweeper = hydra_settings([*experiment, *others], config_dir, name).hydra.sweeper
-        unresolved: Any = OmegaConf.to_container(sweeper)
-        params = unresolved.get("params") or {}
+        params = {}
+        if _may_set_hydra([*experiment, *others], name):
+            sweeper: Any = OmegaConf.to_container(
+                hydra_settings([*experiment, *others], config_dir, name).hydra.sweeper
+            )
+            params = sweeper.get("params") or {}
         points += grid([*experiment, *(f"{key}={value}" for key, value in params.items()), *others])
     return points
 
