@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from xxhash import xxh3_64, xxh3_64_digest
+from xxhash import xxh3_64_digest
 
 from metriclab.cache.folders import cache_dir, temporary_root, warn_unusable
 from metriclab.cache.layout import cache_root
@@ -42,29 +42,25 @@ def cached_folder(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
     folder = cache_dir(kind, name)
     if _is_whole(folder):
         return folder
-    fresh = Path(tempfile.mkdtemp(dir=temporary_root()))
-    fill(fresh)
-    (fresh / ".checksum").write_bytes(_checksum(fresh))
+    fill(fresh := Path(tempfile.mkdtemp(dir=temporary_root())))
     with unless_unwritable():
-        for file in [*_names(fresh), ".checksum"]:  # one by one, since other runs may be reading them
+        for file in _names(fresh):  # one by one, since other runs may be reading them
             (folder / file).parent.mkdir(mode=0o700, exist_ok=True)
             with replacing(folder / file, durable=False) as scratch:
                 scratch.write_bytes((fresh / file).read_bytes())
+        write_cached(folder / ".checksum", _checksum(fresh))
     return folder if _is_whole(folder) else fresh
 
 
 def _is_whole(folder: Path) -> bool:
-    try:
-        return (folder / ".checksum").read_bytes() == _checksum(folder)
-    except OSError:
-        return False
+    with suppress(OSError):
+        return read_cached(folder / ".checksum") == _checksum(folder)
+    return False
 
 
 def _checksum(folder: Path) -> bytes:
-    checksum = xxh3_64()
-    for name in _names(folder):
-        checksum.update(name.encode(errors="replace") + (folder / name).read_bytes())
-    return checksum.digest()
+    files = (name.encode(errors="replace") + (folder / name).read_bytes() for name in _names(folder))
+    return b"".join(map(xxh3_64_digest, files))
 
 
 def _names(folder: Path) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from metriclab.data.samples import Samples, encode
-from metriclab.data.tables import keyword
+from metriclab.data.table_files import keyword
 from metriclab.errors import unknown
 
 _NAMES = {

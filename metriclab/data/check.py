@@ -1,6 +1,7 @@
 """Find what is wrong with a data set before training starts."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,11 +11,10 @@ from metriclab.data.copies import find_originals, picture_hashes
 from metriclab.data.decoding import REVISION
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.readers.listed_photos import mostly_missing
-from metriclab.data.samples import SPLITS, Samples, encode
-from metriclab.data.tables import keyword
+from metriclab.data.samples import SPLITS, Samples
+from metriclab.data.table_files import keyword
 from metriclab.errors import InputError, listed
-
-SHOWN = 200  # entries of one list; the full report names every broken file
+from metriclab.wording import counted, some
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,7 @@ class Check:
 
     @cached_property
     def class_sizes(self) -> dict[str, int]:
-        names, classes = encode(self.samples.labels)
-        return {
-            name: size
-            for name, size in zip(names.tolist(), np.bincount(classes).tolist(), strict=True)
-            if name
-        }
+        return {name: size for name, size in sorted(Counter(self.samples.labels.tolist()).items()) if name}
 
     @cached_property
     def pictures(self) -> np.ndarray:
@@ -47,12 +42,8 @@ class Check:
     @cached_property
     def duplicates(self) -> list[list[int]]:
         """The sets of rows that are copies of one picture or vector."""
-        rows = defaultdict(list)
-        for row, original in enumerate(
-            [] if self.samples.originals is None else self.samples.originals.tolist()
-        ):
-            rows[original].append(row)
-        return [same for same in rows.values() if len(same) > 1]
+        originals = self.samples.originals
+        return [] if originals is None else _alike(range(len(originals)), originals.tolist())
 
     @property
     def duplicates_across_labels(self) -> list[list[int]]:
@@ -66,10 +57,7 @@ class Check:
     @cached_property
     def similar_labels(self) -> list[list[str]]:
         """The sets of labels that differ only in case, spacing or a final ".0", and may be one class."""
-        spellings = defaultdict(list)
-        for name in self.class_sizes:
-            spellings[keyword(name).removesuffix(".0")].append(name)
-        return [names for names in spellings.values() if len(names) > 1]
+        return _alike(self.class_sizes, (keyword(name).removesuffix(".0") for name in self.class_sizes))
 
     @cached_property
     def counts(self) -> dict[str, tuple[int, int]]:
@@ -89,10 +77,10 @@ class Check:
             heading = f"None of the images can be used. Their paths are relative to {self.samples.root}."
         else:
             heading = (
-                f"{_count(len(self.broken), 'image')} in {self.samples.root} cannot be used. "
+                f"{counted(len(self.broken), 'image')} in {self.samples.root} cannot be used. "
                 "Repair or remove them, or set data.skip_broken=true."
             )
-        raise InputError("\n".join([heading, *self._broken_lines(SHOWN)]))
+        raise InputError("\n".join([heading, *listed(self._broken_lines)]))
 
     def warnings(self) -> list[str]:
         """What is worth saying before training starts."""
@@ -103,16 +91,16 @@ class Check:
             "{} spelled in several ways": (len(self.similar_labels), "label"),
             f"{{}} with one {self._unit}": (len(self._lone_classes), "class"),
         }
-        if found := [text.format(_count(*amount)) for text, amount in findings.items() if amount[0]]:
+        if found := [text.format(counted(*amount)) for text, amount in findings.items() if amount[0]]:
             lines.append(f"Found {', '.join(found)}. `metriclab check` lists them.")
         if self.broken and self.skipped:
-            lines += [f"Skipped {_count(len(self.broken), 'image')}:", *self._broken_lines(SHOWN)]
+            lines += [f"Skipped {counted(len(self.broken), 'image')}:", *listed(self._broken_lines)]
         return lines
 
     def lines(self) -> list[str]:
         """The full report."""
         samples, sizes = self.samples, list(self.class_sizes.values())
-        lines = [f"{_count(len(samples), self._unit)} of {_count(len(sizes), 'class')} in {samples.root}."]
+        lines = [f"{counted(len(samples), self._unit)} of {counted(len(sizes), 'class')} in {samples.root}."]
         lines += [f"  {name}: {self._amounts(*counts)}" for name, counts in self.counts.items()]
         lines += samples.notes
         if samples.benchmark:
@@ -126,23 +114,19 @@ class Check:
         across_labels, across_splits = self.duplicates_across_labels, self.duplicates_across_splits
         crossing = {rows[0] for rows in across_labels + across_splits}
         within = [rows for rows in self.duplicates if rows[0] not in crossing]
-        for where, sets in (
-            ("across labels", across_labels),
-            ("across splits", across_splits),
-            ("within a class", within),
-        ):
+        kinds = {"across labels": across_labels, "across splits": across_splits, "within a class": within}
+        for where, sets in kinds.items():
             lines += _finding(f"Copies {where}", [self._describe(rows) for rows in sets])
         if samples.vectors is not None:
             return lines
         heading = "Broken or missing files" + (", skipped" if self.skipped and self.broken else "")
-        each = [] if self._mostly_missing else self._broken_lines(len(self.broken))
+        each = [] if self._mostly_missing else listed(self._broken_lines, len(self.broken))
         return [*lines, f"{heading}: {len(self.broken) or 'none'}", *each]
 
     @cached_property
     def _mostly_missing(self) -> str:
-        return (
-            mostly_missing(self.samples.paths, self.samples.root) if self.broken and not self.skipped else ""
-        )
+        stops = self.broken and not self.skipped
+        return mostly_missing(self.samples.paths, self.samples.root) if stops else ""
 
     @property
     def _unit(self) -> str:
@@ -153,7 +137,7 @@ class Check:
         return [name for name, size in self.class_sizes.items() if size == 1]
 
     def _amounts(self, images: int, classes: int) -> str:
-        return f"{_count(images, self._unit)} of {_count(classes, 'class')}"
+        return f"{counted(images, self._unit)} of {counted(classes, 'class')}"
 
     def _count_mismatch(self) -> list[str]:
         if (benchmark := self.samples.benchmark) is None:
@@ -168,11 +152,12 @@ class Check:
 
     def _describe(self, rows: list[int]) -> str:
         columns = [column for column in (self.samples.labels, self.samples.splits) if column is not None]
-        copies = [f"{self.samples.paths[row]} ({', '.join(c[row] for c in columns)})" for row in rows[:5]]
-        return " = ".join(copies) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
+        copies = [f"{self.samples.paths[row]} ({', '.join(c[row] for c in columns)})" for row in rows]
+        return some(copies, 5, " = ")
 
-    def _broken_lines(self, limit: int) -> list[str]:
-        return listed([f"{path}: {reason}" for path, reason in self.broken], limit)
+    @property
+    def _broken_lines(self) -> list[str]:
+        return [f"{path}: {reason}" for path, reason in self.broken]
 
 
 def check_samples(
@@ -197,9 +182,13 @@ def check_samples(
     return Check(replace(samples, originals=find_originals(samples, sketches)), broken, skip_broken, sketches)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+def _alike(items: Iterable, keys: Iterable[Hashable]) -> list[list]:
+    """The sets of two or more `items` that have one key."""
+    sets = defaultdict(list)
+    for item, key in zip(items, keys, strict=True):
+        sets[key].append(item)
+    return [each for each in sets.values() if len(each) > 1]
 
 
 def _finding(heading: str, items: list[str]) -> list[str]:
-    return [f"{heading}: {len(items) or 'none'}", *listed(items, SHOWN)]
+    return [f"{heading}: {len(items) or 'none'}", *listed(items)]

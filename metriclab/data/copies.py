@@ -5,10 +5,11 @@ thumbnails confirm each pair. No model is involved, so all models share one spli
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
@@ -22,6 +23,16 @@ from metriclab.data.samples import Samples, encode
 VERSION = 1  # raise it with any change to what counts as a copy
 SKETCH, THUMBNAIL = 8, 64  # pixels a side
 NEIGHBOURS = 8  # compared with each picture in one round
+
+
+def in_threads(work: Callable[[Any], Any], items: Any) -> Iterator[Any]:
+    """`work` on each of `items`. Threads will do, since Pillow and hashlib let go of the interpreter."""
+    from joblib import cpu_count
+
+    length = min(max(len(items) // (8 * cpu_count()), 1), 16)
+    chunks = (items[start : start + length] for start in range(0, len(items), length))
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        yield from chain.from_iterable(pool.map(lambda chunk: list(map(work, chunk)), chunks))
 
 
 def sketch_of(image: Image.Image) -> bytes:
@@ -105,9 +116,8 @@ def merged_groups(samples: Samples) -> np.ndarray | None:
     np.maximum.at(last, originals[groups != ""], rows[groups != ""])
     groups = np.where(wide, groups[last[originals]], groups)
     units = connected(len(rows), np.hstack([[rows, originals], [rows, leaders_of(groups)]]))
-    return np.where(
-        np.isin(units, units[originals != rows]), np.strings.add("copies ", units.astype("U9")), groups
-    )
+    has_copies = np.isin(units, units[originals != rows])
+    return np.where(has_copies, np.strings.add("copies ", units.astype("U9")), groups)
 
 
 def _spectra(sketches: np.ndarray) -> np.ndarray:
@@ -132,10 +142,7 @@ def _confirmed_links(samples: Samples, rows: np.ndarray, sketches: np.ndarray) -
         near = KDTree(coarse).query(coarse, NEIGHBOURS + 1, distance_upper_bound=2.5, workers=cpu_count())[1]
         ours, ranks = np.nonzero((near < len(rows)) & (near != np.arange(len(rows))[:, None]))
         pairs = np.unique(np.sort([rows[ours], rows[near[ours, ranks]]], axis=0), axis=1)
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            chunks = np.array_split(pairs.T, 1 + pairs.shape[1] // 64)
-            verdicts = pool.map(lambda chunk: [thumbnail(a).shows(thumbnail(b)) for a, b in chunk], chunks)
-            found = pairs[:, [verdict for chunk in verdicts for verdict in chunk]]
+        found = pairs[:, list(in_threads(lambda pair: thumbnail(pair[0]).shows(thumbnail(pair[1])), pairs.T))]
         links = np.hstack([links, found])
         rows = np.unique(connected(len(samples), links)[found])
     return links
@@ -154,9 +161,7 @@ class _Thumbnail(NamedTuple):
         small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.LANCZOS).convert("YCbCr")
         colours = np.asarray(small.resize((4, 4), Image.Resampling.BILINEAR), np.float32)[..., 1:]
         with Image.open(path, formats=FORMATS) as file:
-            if tables := getattr(
-                file, "quantization", None
-            ):  # JPEG's steps, of which the coarse waves' count
+            if tables := getattr(file, "quantization", None):  # JPEG's steps; the coarse waves' count
                 noise = 0.07 * np.reshape(tables[min(tables)], (8, 8))[:3, :3].mean()
             else:
                 noise = 0 if file.format in ("PNG", "BMP", "PPM", "TIFF") else 1.5

@@ -3,8 +3,7 @@
 import io
 import math
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
@@ -91,8 +90,7 @@ class Picture(Image.Image):
 
 def open_image(path: str | Path, box: Box | None = None) -> Image.Image:
     """Decode a file to upright RGB, cropped to `box`. One of over `MAX_PIXELS` is refused from its header."""
-    with _blaming(path), Path(path).open("rb") as file:
-        image = _decode(file)
+    image = _decode(partial(Path(path).open, "rb"), path)
     if box is None:
         return image
     if (pixels := pixel_box(box, *image.size)) is None:
@@ -102,22 +100,16 @@ def open_image(path: str | Path, box: Box | None = None) -> Image.Image:
 
 def decode_bytes(content: bytes, name: str | Path) -> Image.Image:
     """What `open_image` gives for a file with this content. Errors call it `name`."""
-    with _blaming(name):
-        return _decode(io.BytesIO(content))
+    return _decode(partial(io.BytesIO, content), name)
 
 
-def _decode(file: IO[bytes]) -> Image.Image:
-    image = Image.open(file, formats=FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    return to_rgb(image)
-
-
-@contextmanager
-def _blaming(name: str | Path) -> Iterator[None]:
+def _decode(opener: Callable[[], IO[Any]], name: str | Path) -> Image.Image:
     try:
-        yield
-        return
+        with opener() as file:
+            image = Image.open(file, formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return to_rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         reason = f"over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
     except FileNotFoundError:

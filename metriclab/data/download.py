@@ -63,14 +63,10 @@ def unpack(archive: Path, folder: Path) -> None:
             for member in tar:
                 total += member.size
                 if total > MAX_UNPACKED:
-                    raise InputError(
-                        f"The archive unpacks to over {MAX_UNPACKED >> 30} GB, so it is refused."
-                    )
+                    raise tarfile.TarError(f"it unpacks to over {MAX_UNPACKED >> 30} GB")
                 target = (folder / member.name).resolve()
                 if not (member.isfile() or member.isdir()) or not target.is_relative_to(folder.resolve()):
-                    raise InputError(
-                        f"The archive is refused: '{member.name}' is not a plain file inside it."
-                    )
+                    raise tarfile.TarError(f"'{member.name}' is not a plain file inside it")
                 if source := tar.extractfile(member):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     with target.open("wb") as file:

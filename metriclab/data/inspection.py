@@ -8,8 +8,7 @@ import os
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +18,7 @@ import PIL
 
 from metriclab.cache.files import read_cached, write_cached
 from metriclab.cache.folders import cache_dir
-from metriclab.data.copies import SKETCH, sketch_of
+from metriclab.data.copies import SKETCH, in_threads, sketch_of
 from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
 from metriclab.data.samples import Samples
 from metriclab.data.stamps import digest_of, is_settled, stamp_of
@@ -88,12 +87,13 @@ class _Inspector:
             return
         learned = {}
         try:
-            for done, (path, file) in enumerate(self._read_all(pending), 1):
-                self.files[path] = file
-                if isinstance(file, _File) and file.stamp:
-                    learned[path] = file
-                if progress and (done % 16 == 0 or done == len(pending)):
-                    progress(done, len(pending))
+            with warnings.catch_warnings(action="ignore"):
+                for done, file in enumerate(in_threads(self._read, pending), 1):
+                    self.files[path := pending[done - 1]] = file
+                    if isinstance(file, _File) and file.stamp:
+                        learned[path] = file
+                    if progress and (done % 16 == 0 or done == len(pending)):
+                        progress(done, len(pending))
         finally:  # an interrupted check goes on from where it stopped
             if learned:
                 # Each entry proves itself by its stamp, so a lost race with another process costs only time.
@@ -115,20 +115,6 @@ class _Inspector:
         entries = json.loads(read_cached(self.memory_path) or "{}")
         return {path: _File(*entry) for path, entry in entries.items()}
 
-    def _read_all(self, paths: list[str]) -> Iterator[tuple[str, _File | str]]:
-        from joblib import cpu_count
-
-        # Threads will do, since Pillow and hashlib let go of the interpreter while they work.
-        cores = cpu_count()
-        length = min(max(len(paths) // (8 * cores), 1), 16)
-        chunks = (paths[start : start + length] for start in range(0, len(paths), length))
-        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(cores) as pool:
-            try:
-                for results in pool.map(lambda chunk: [(path, self._read(path)) for path in chunk], chunks):
-                    yield from results
-            finally:
-                pool.shutdown(cancel_futures=True)
-
     def _read(self, path: str) -> _File | str:
         source = self.root / path
         started, stamp = time.time_ns(), stamp_of(source)
@@ -138,10 +124,9 @@ class _Inspector:
             image = open_image(source)
         except BrokenImage as error:
             return error.reason
-        digest = digest_of(source)
+        file = _File(stamp if is_settled(stamp, started) else "", digest_of(source), *image.size, {})
         if stamp_of(source) != stamp:
             return "changed while it was being read"
-        file = _File(stamp if is_settled(stamp, started) else "", digest, *image.size, {})
         for box in self.boxes[path]:
             cropped = image.crop(pixel_box(box, *image.size)) if box else image
             sketch = sketch_of(reduce_large(cropped, 224))  # for any model; most reuse this decode

@@ -12,16 +12,11 @@ from PIL import Image
 from metriclab.cache.files import read_cached
 from metriclab.data.decoding import Box, open_image
 from metriclab.data.stamps import digest_of, stamp_of
-from metriclab.data.tables import keyword
+from metriclab.data.table_files import keyword
 
-_SPLIT_SPELLINGS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-    "query": ("query", "queries"),
-    "gallery": ("gallery",),
-}
-SPLITS = tuple(_SPLIT_SPELLINGS)
+SPLITS = ("train", "val", "test", "query", "gallery")
+_SPELLINGS = {"training": "train", "testing": "test", "queries": "query"} | {name: name for name in SPLITS}
+_SPELLINGS |= dict.fromkeys(("valid", "validation", "dev"), "val")
 
 
 @dataclass(frozen=True)
@@ -96,8 +91,7 @@ class Samples:
 
 def split_name(typed: str) -> str:
     """The one of `SPLITS` that a person means by `typed`, or ""."""
-    word = keyword(typed)
-    return next((name for name, spellings in _SPLIT_SPELLINGS.items() if word in spellings), "")
+    return _SPELLINGS.get(keyword(typed), "")
 
 
 def split_names(typed: np.ndarray) -> np.ndarray:

@@ -164,9 +164,8 @@ def split_samples(
             )
     if count := (chooser.originals != np.arange(len(samples))).sum():
         effect = "The standard protocol scores them" if samples.benchmark else "They never match each other"
-        notes.append(
-            f"Copies of another {'row' if samples.vectors is not None else 'image'}: {count:,}. {effect}."
-        )
+        unit = "image" if samples.vectors is None else "row"
+        notes.append(f"Copies of another {unit}: {count:,}. {effect}.")
     if test_fraction and not test.any():
         notes.append("That split has no test part, so there is no test score.")
     if train.all():

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
 
@@ -12,31 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metriclab.data.table_files import PARQUET, joined, keyword, names_in, number, read_sheet, read_text
+from metriclab.data.table_files import PARQUET, joined, keyword, number, read_sheet
 from metriclab.errors import InputError, unknown
-
-__all__ = ["Table", "UnknownColumn", "keyword", "names_in", "open_table", "read_table", "read_text"]
+from metriclab.wording import some
 
 MAX_CELL = 1000  # characters; NumPy pads every cell of a column to the longest
 
 _SWAP_MARKS = str.maketrans(",.", ".,")
-
-
-class UnknownColumn(InputError):
-    """A table has no column of the name asked for."""
-
-
-@dataclass
-class Cells:
-    """A grid of text, held column by column. `cells[:, position] = texts` replaces a column."""
-
-    columns: list[pa.ChunkedArray]
-
-    def copy(self) -> "Cells":
-        return Cells(list(self.columns))
-
-    def __setitem__(self, where: tuple[slice, int], texts: Sequence[str]) -> None:
-        self.columns[where[1]] = pa.chunked_array([texts], pa.string())
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +27,7 @@ class Table:
 
     path: Path
     header: tuple[str, ...]
-    cells: Cells
+    columns: list[pa.ChunkedArray]
     lines: np.ndarray  # the line of the file on which each row starts, from 1
     separator: str
 
@@ -55,34 +37,36 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return keyword(name) in map(keyword, self.header)
 
-    def index(self, column: str | int) -> int:
-        """The position of a column, given by name or by position."""
-        if isinstance(column, int):
-            return column
+    def index(self, column: str) -> int:
         found = [i for i, name in enumerate(self.header) if keyword(name) == keyword(column)]
         if not found:
-            raise UnknownColumn(f"{self.path}: {unknown('column', column, filter(None, self.header))}")
+            raise InputError(f"{self.path}: {unknown('column', column, filter(None, self.header))}")
         if len(found) > 1:
             raise InputError(f"{self.path} has {len(found)} columns named '{column}'. Rename all but one.")
         return found[0]
 
-    def text(self, column: str | int, allow_blank: bool = True, last: bool = False) -> np.ndarray:
+    def cells(self, column: str) -> pa.ChunkedArray:
+        return self.columns[self.index(column)]
+
+    def with_cells(self, column: str, texts: Sequence[str]) -> "Table":
+        columns = list(self.columns)
+        columns[self.index(column)] = pa.chunked_array([texts], pa.string())
+        return replace(self, columns=columns)
+
+    def text(self, column: str, allow_blank: bool = True, last: bool = False) -> np.ndarray:
         """A column as a Unicode array. For the `last` one needed, the table gives up its memory."""
-        cells = self.cells.columns[self.index(column)]
-        lengths = pc.utf8_length(cells)
-        shortest, width = pc.min(lengths).as_py(), max(pc.max(lengths).as_py(), 1)
-        del lengths
-        if width > MAX_CELL:
+        cells = self.cells(column)
+        shortest, width = pc.min_max(pc.utf8_length(cells)).as_py().values()
+        if (width := max(width, 1)) > MAX_CELL:
             wrong = pc.utf8_length(cells).to_numpy() > MAX_CELL
             raise self.error(wrong, column, f"is over {MAX_CELL} characters. Is a quote unclosed?")
         if not allow_blank and not shortest:
-            raise self.error(
-                pc.equal(cells, "").to_numpy(), column, "is blank. Fill it in, or delete the row."
-            )
+            wrong = pc.equal(cells, "").to_numpy()
+            raise self.error(wrong, column, "is blank. Fill it in, or delete the row.")
         text, done, parts = np.empty(len(cells), f"<U{width}"), 0, cells.chunks
         del cells
         if last:
-            self.cells.columns.clear()
+            self.columns.clear()
         while parts:
             # Padded and encoded so, text is laid out as NumPy holds it, and no cell becomes an object.
             padded = joined(pc.utf8_rpad(parts.pop(0), width, "\0")).encode("utf-32-le")
@@ -91,21 +75,17 @@ class Table:
                 pa.default_memory_pool().release_unused()
         return text
 
-    def first(self, column: str | int) -> str:
-        """The first cell that is not blank, or "" if all are."""
-        return next((text for cell in self.cells.columns[self.index(column)] if (text := cell.as_py())), "")
-
-    def codes(self, column: str | int) -> np.ndarray:
+    def codes(self, column: str) -> np.ndarray:
         """A number for each row, shared by the rows with the same text, or -1 for a blank."""
-        cells = self.cells.columns[self.index(column)]
+        cells = self.cells(column)
         return pc.index_in(cells, cells.filter(pc.not_equal(cells, "")).unique()).fill_null(-1).to_numpy()
 
-    def numbers(self, column: str | int) -> np.ndarray:
+    def numbers(self, column: str) -> np.ndarray:
         """A column as float64, with NaN for blanks. It may use decimal commas and thousands marks.
 
         Where that leaves two readings, as for 1,234, the table's other numbers decide, or it is an error.
         """
-        cells = self.cells.columns[self.index(column)].to_numpy()
+        cells = self.cells(column).to_numpy()
         with suppress(ValueError):
             values = np.where(cells == "", "nan", cells).astype(float)
             # Between semicolons or tabs, as spreadsheets with decimal commas save them, 1.200 may be 1200.
@@ -119,9 +99,7 @@ class Table:
         if (neither := bad_point & bad_comma).any():
             raise self.error(neither, column, "is not a number. Correct it, or delete the row.")
         if bad_point.any() and bad_comma.any():
-            raise self.error(
-                bad_point, column, "has a decimal comma, and other rows a point. Use one of them."
-            )
+            raise self.error(bad_point, column, "has a decimal comma, and other rows a point. Use one.")
         if bad_point.any() or bad_comma.any():
             return comma if bad_point.any() else point
         if (differ := (point != comma) & (cells != "")).any() and len(self._decimal_marks) != 1:
@@ -131,42 +109,31 @@ class Table:
     @cached_property
     def _decimal_marks(self) -> str:
         """The marks that are a decimal mark, beyond doubt, in some cell."""
-        text = "\n".join(cell for column in self.cells.columns for cell in column.unique().to_pylist())
+        text = "\n".join(cell for column in self.columns for cell in column.unique().to_pylist())
         pattern = r"^[+-]?(0{0}\d+|\d[\d{1} ]*{0}(\d\d?|\d{{4,}}))$"
         marks = ((".", ","), (",", "."))
         return "".join(
             m for m, other in marks if re.search(pattern.format(f"[{m}]", other), text, re.MULTILINE)
         )
 
-    def error(self, wrong: np.ndarray, column: str | int, problem: str) -> InputError:
+    def error(self, wrong: np.ndarray, column: str, problem: str) -> InputError:
         """The error for the rows marked in the mask `wrong`, which names the first one's line and value."""
         first, *others = np.flatnonzero(wrong)
-        position = self.index(column)
-        cell = self.cells.columns[position][first].as_py()
-        what = f"{self.header[position]} {cell[:60]!r}" if cell else self.header[position]
-        shown = ", ".join(str(self.lines[row]) for row in others[:5])
-        more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+        name, cell = self.header[self.index(column)], self.cells(column)[first].as_py()
+        what = f"{name} {cell[:60]!r}" if cell else name
         unit = "row" if self.path.suffix.lower() in PARQUET else "line"
-        also = f" The same on {unit} {shown}{more}." if others else ""
+        also = f" The same on {unit} {some(self.lines[others].tolist(), 5)}." if others else ""
         return InputError(f"{self.path}, {unit} {self.lines[first]}: {what} {problem}{also}")
 
 
-def read_table(path: str | Path, columns: Sequence[str] = ()) -> Table:
-    """Read a CSV, JSON Lines or Parquet file that must have `columns`. All of its columns are returned.
+def read_table(path: str | Path, columns: Sequence[str] = (), required: bool = True) -> Table:
+    """Read all the columns of a CSV, JSON Lines or Parquet file, which must have `columns` if `required`.
 
     A CSV's header is the row that names `columns`, which also settles the separator. Titles above it and
     blank rows are passed over, and short rows are filled with blanks.
     """
-    table = open_table(path, columns)
-    for name in columns:
-        table.index(name)
-    return table
-
-
-def open_table(path: str | Path, hoped_for: Sequence[str]) -> Table:
-    """As `read_table`, but the columns need not be there."""
     path = Path(path).expanduser()
-    header, cells, lines, separator = read_sheet(path, hoped_for)
+    header, cells, lines, separator = read_sheet(path, columns)
     if not header:
         raise InputError(f"{path} is empty. It needs a header and at least one row.")
     filled = [pc.not_equal(column, "") for column in cells]
@@ -175,9 +142,15 @@ def open_table(path: str | Path, hoped_for: Sequence[str]) -> Table:
     if not pc.all(rows).as_py():
         cells, lines = [column.filter(rows) for column in cells], lines[rows.to_numpy()]
     kept = [i for i, name in enumerate(header) if name.strip() or pc.any(filled[i]).as_py()]
-    return Table(
-        path, tuple(header[i].strip() for i in kept), Cells([cells[i] for i in kept]), lines, separator
-    )
+    table = Table(path, tuple(header[i].strip() for i in kept), [cells[i] for i in kept], lines, separator)
+    for name in columns if required else ():
+        table.index(name)
+    return table
+
+
+def first_text(cells: pa.ChunkedArray) -> str:
+    """The first cell that is not blank, or "" if all are."""
+    return next((text for cell in cells if (text := cell.as_py())), "")
 
 
 def _readings(cell: str) -> tuple[float, float]:

@@ -177,10 +177,8 @@ def evaluate(
         "recall@K" and "precision@K" for each K, "r_precision", "map@r", and the numbers of "queries" scored
         and of those "skipped" because nothing in the gallery has their label.
     """
-    evaluator = Evaluator(ks, metric, **settings)
-    summary, queries = evaluator.detailed(
-        embeddings, labels, gallery, gallery_labels, groups, gallery_groups, distance=distance
-    )
+    data = embeddings, labels, gallery, gallery_labels, groups, gallery_groups
+    summary, queries = Evaluator(ks, metric, **settings).detailed(*data, distance=distance)
     if per_class:
         summary["per_class"] = queries.per_class()
     if per_query:

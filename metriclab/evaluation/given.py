@@ -55,14 +55,10 @@ class Given(Points):
             out[:, part] = tile
         return np.negative(out, out=out) if getattr(self.distance, "is_inverted", False) else out
 
-    def require_spread(self) -> None:
+    def coincide(self) -> bool:
         first = self.distances(np.arange(1))[0, 0]
         rows = (self.distances(np.array([query])) for query in range(len(self.queries)))
-        if len(self.gallery) > 1 and all((row == first).all() for row in rows):
-            raise InputError(
-                "All distances are identical, so their ranking means nothing. "
-                "The model has probably collapsed."
-            )
+        return len(self.gallery) > 1 and all((row == first).all() for row in rows)
 
     def nearest_rows(self, queries: np.ndarray, left_out: np.ndarray, k: int) -> np.ndarray:
         """The `k` nearest gallery rows that are not `left_out`, with NEVER past the last."""

@@ -12,11 +12,11 @@ distance, and then by row. Routes that multiply in float32 trust an order only b
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.inputs import as_sides, gpu_of, refuse_rows
 from metriclab.ranges import require_choice
@@ -48,8 +48,8 @@ class Points(ABC):
         """Exact distances from each of `queries` to each of the gallery's `rows` (default: all)."""
 
     @abstractmethod
-    def require_spread(self) -> None:
-        """Refuse points that all coincide."""
+    def coincide(self) -> bool:
+        """Whether all distances are the same."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,8 @@ class Space(Points):
         gpu = gpu_of(embeddings) or gpu_of(gallery)
         return cls(done[0][0], done[-1][0], metric, done[0][1], done[-1][1], scale, gpu)
 
-    def require_spread(self) -> None:
-        if all(np.array_equal(row, self.queries[0]) for side in (self.queries, self.gallery) for row in side):
-            raise InputError(
-                f"All embeddings are identical under the {self.metric} metric, so their ranking means "
-                "nothing. The model has probably collapsed."
-            )
+    def coincide(self) -> bool:
+        return all(np.array_equal(row, self.queries[0]) for row in chain(self.queries, self.gallery))
 
     def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         left = -self.queries[queries].astype(np.float64)

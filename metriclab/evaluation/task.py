@@ -87,7 +87,10 @@ class Task(Generic[Where]):
                     f"Check that labels such as {ours!r:.40} and {theirs!r:.40} are of one kind."
                 )
             raise InputError(f"No query can be scored: {cause}")
-        self.space.require_spread()
+        if self.space.coincide():
+            raise InputError(
+                "All embeddings are identical under this distance. The model may have collapsed."
+            )
 
 
 def _label_codes(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarray:

@@ -2,17 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from metriclab.errors import InputError
 
 _INPUT = ("input_size", "crop_pct", "interpolation", "mean", "std")
-
-
-class Published(NamedTuple):
-    architecture: str  # one of timm's own names
-    options: dict[str, Any]  # of the architecture
-    input: dict[str, Any]  # what the weights were trained on, in timm's words
 
 
 def is_published(name: str) -> bool:
@@ -20,7 +14,8 @@ def is_published(name: str) -> bool:
     return name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
 
 
-def read_published(name: str) -> Published:
+def read_published(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """timm's name for the architecture, its options, and the input that the weights were trained on."""
     from timm.models import load_model_config_from_hf
 
     source, _, place = name.partition(":")
@@ -39,4 +34,4 @@ def read_published(name: str) -> Published:
             f"Could not fetch the config.json of {name} ({cause}). Check the name, or put that file and the "
             "weights in a folder and set backbone.name=local-dir:FOLDER."
         ) from error
-    return Published(architecture, options, {key: config[key] for key in _INPUT if config.get(key)})
+    return architecture, options, {key: config[key] for key in _INPUT if config.get(key)}

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -64,18 +65,15 @@ class Run:
 
 def with_short_paths(runs: Sequence[Run]) -> list[Run]:
     """The runs with the absolute paths among their settings cut to what tells them apart."""
-    values: dict[str, list[str]] = {}
-    for run in runs:
-        for key, value in run.settings.items():
-            values.setdefault(key, []).extend(
-                filter(is_absolute, value if isinstance(value, list) else [value])
-            )
-    names = {key: relative(paths) for key, paths in values.items() if paths}
+    paths = defaultdict(list)
+    for key, value in (item for run in runs for item in run.settings.items()):
+        paths[key] += filter(is_absolute, value if isinstance(value, list) else [value])
+    names = {key: relative(each) for key, each in paths.items()}
 
     def short(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [short(key, item) for item in value]
-        return f".../{names[key][value]}" if is_absolute(value) and value in names.get(key, ()) else value
+        return f".../{names[key][value]}" if is_absolute(value) and value in names[key] else value
 
     return [replace(run, settings={k: short(k, value) for k, value in run.settings.items()}) for run in runs]
 

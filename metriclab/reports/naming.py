@@ -87,9 +87,8 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
     chosen = [group for group in _GROUPS if len({choice.get(group) for choice in choices}) > 1]
     usual_miners = all(run.config["choices"].get("miner") == _usual_miner(run) for run in runs)
     shown = [group for group in chosen if group != "miner" or group in swept or not usual_miners]
-    if "miner" in shown and len({(choice.get("miner"), choice.get("sampler")) for choice in choices}) == len(
-        {choice.get("miner") for choice in choices}
-    ):
+    pairs = {(choice.get("miner"), choice.get("sampler")) for choice in choices}
+    if "miner" in shown and len(pairs) == len(dict(pairs)):
         shown = [group for group in shown if group != "sampler"]  # the miner has chosen it
     methods = [[f"{group}={choice[group]}" for group in shown if choice.get(group)] for choice in choices]
 

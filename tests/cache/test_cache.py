@@ -170,7 +170,7 @@ def test_damaged_glyphs_and_results_of_the_check_are_made_again(root):
     read_glyphs(5, 3)
     time.sleep(0.03)  # a file that is newer than this is not remembered
     expected = check_samples(read_glyphs(5, 3)).samples.digests.tolist()
-    (memory,) = root.glob("checked/*/*")
+    (memory,) = root.glob("checked/*/*.json")
     memory.write_bytes(memory.read_bytes().replace(expected[0].encode(), b"0" * 32))
     assert check_samples(read_glyphs(5, 3)).samples.digests.tolist() == expected
     for damage in (Path.unlink, lambda glyph: zero(glyph, 200)):

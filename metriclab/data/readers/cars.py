@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclab.data.readers.locating import find_root, look_up
 from metriclab.data.samples import Benchmark, Samples
-from metriclab.data.tables import read_text
+from metriclab.data.table_files import read_text
 from metriclab.errors import InputError
 
 CARS = Benchmark("Cars196", (("train", 8054, 98), ("test", 8131, 98)))

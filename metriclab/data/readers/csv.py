@@ -11,8 +11,9 @@ from metriclab.data.readers.folder import SUFFIXES
 from metriclab.data.readers.listed_photos import locate, mostly_missing
 from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
-from metriclab.data.tables import Table, UnknownColumn, keyword, open_table
-from metriclab.errors import InputError
+from metriclab.data.table_files import keyword
+from metriclab.data.tables import Table, first_text, read_table
+from metriclab.errors import InputError, unknown
 
 BOX_COLUMNS = ("x0", "y0", "x1", "y1")
 _SIDE = r"[12]$|\b[ab]$|left|right"  # what tells the two columns of a pair apart
@@ -34,36 +35,36 @@ def read_csv(
     """
     if box_columns is not None and (isinstance(box_columns, str) or len(box_columns) != 4):
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")
-    table = open_table(root, [path_column, label_column] if require_labels else [path_column])
+    table = read_table(root, [path_column, label_column] if require_labels else [path_column], required=False)
     if path_column == "path" and "path" not in table and "file_name" in table.header:
         path_column = "file_name"  # as in a Hugging Face image folder
     if require_labels:
         _refuse_pairs(table, path_column, label_column)
-    try:
-        for name in (path_column, label_column) if require_labels else (path_column,):
-            table.index(name)
-    except UnknownColumn as error:
-        settings = ", or set data.path_column and data.label_column" * require_labels
-        raise InputError(f"{error} Name the columns {path_column} and {label_column}{settings}.") from None
-    labels = (
-        table.text(label_column, not require_labels) if label_column in table else np.full(len(table), "")
-    )
+    for name in (path_column, label_column) if require_labels else (path_column,):
+        if name not in table:
+            settings = ", or set data.path_column and data.label_column" * require_labels
+            raise InputError(
+                f"{table.path}: {unknown('column', name, filter(None, table.header))} "
+                f"Name the columns {path_column} and {label_column}{settings}."
+            )
+    blank = label_column not in table
+    labels = np.full(len(table), "") if blank else table.text(label_column, not require_labels)
     splits = groups = places = boxes = None
     notes = []
     if split_column and _is_used(table, [split_column], ["split"]):
         splits = split_names(table.text(split_column, allow_blank=not require_labels))
         if (wrong := splits == "").any():
             problem = table.error(wrong, split_column, f"is not one of {', '.join(SPLITS)}.")
-            if require_labels:
-                raise problem
-            notes.append(f"{problem} Such rows are in no split.")  # photos can be embedded without one
+            notes.append(f"{problem}{'' if require_labels else ' Such rows are in no split.'}")
             splits = None if wrong.all() else splits
     if group_column and _is_used(table, [group_column], ["group"]):
         groups = table.text(group_column)
         if "" in groups:
             places = np.strings.add("line ", table.lines.astype(str))
-        if require_labels and group_column == "group":
-            _refuse_categories(table, label_column)
+        if group_column == "group" and not blank:
+            notes += _category_note(table, label_column)
+    if notes and require_labels:  # photos can be embedded all the same
+        raise InputError(notes[0])
     if box_columns and _is_used(table, box_columns, BOX_COLUMNS):
         boxes = _boxes(table, box_columns)
     named = (path_column, label_column, split_column, group_column, *(box_columns or ()))
@@ -74,30 +75,22 @@ def read_csv(
     paths, folder, found = locate(paths, table.path, image_root)
     if not require_labels and (missing := mostly_missing(paths, folder, 0.999)):  # training has its check
         raise InputError(missing)
-    return Samples(
-        paths,
-        labels,
-        folder,
-        boxes=boxes,
-        groups=groups,
-        places=places,
-        splits=splits,
-        notes=(*found, *notes),
-    )
+    return Samples(paths, labels, folder, boxes, groups, places, splits, notes=(*found, *notes))
 
 
 def _is_used(table: Table, names: Sequence[str], default: Sequence[str]) -> bool:
     """Whether optional columns hold anything. Asking a table for a column that it lacks is an error."""
     if list(names) == list(default) and not any(name in table for name in names):
         return False
-    return any([table.first(name) for name in names])  # noqa: C419 (every name is checked)
+    return any([first_text(table.cells(name)) for name in names])  # noqa: C419 (every name is checked)
 
 
 def _refuse_pairs(table: Table, path_column: str, label_column: str) -> None:
     names = [keyword(name) for name in table.header]
     paired = [name for name in names if re.search(r"anchor|\bpos(itive)?\b|\bneg(ative)?\b", name)]
     if len(paired) < 2:
-        photos = [name for i, name in enumerate(names) if table.first(i).lower().endswith(SUFFIXES)]
+        firsts = zip(names, map(first_text, table.columns), strict=True)
+        photos = [name for name, text in firsts if text.lower().endswith(SUFFIXES)]
         stems = Counter(re.sub(_SIDE, "", name) for name in photos)
         paired = [name for name in photos if stems[re.sub(_SIDE, "", name)] > 1]
     has_columns = path_column in table and label_column in table
@@ -110,20 +103,20 @@ def _refuse_pairs(table: Table, path_column: str, label_column: str) -> None:
         )
 
 
-def _refuse_categories(table: Table, label_column: str) -> None:
+def _category_note(table: Table, label_column: str) -> list[str]:
     """A group is a few shots within a class. One that holds whole classes leaves them nothing to match."""
-    classes, groups = table.codes(label_column), table.codes("group")
+    classes, groups = table.codes(label_column) + 1, table.codes("group")
     one_group = np.empty(classes.max() + 1, groups.dtype)
     one_group[classes] = groups
     spread = np.bincount(classes, (groups != one_group[classes]) | (groups < 0)) > 0
     several = np.bincount(classes) > 1
     held = one_group[several & ~spread]
-    if len(held) > max(0.9 * several.sum(), len(np.unique(held))):
-        raise InputError(
-            f"{table.path}: the column 'group' looks like a category: {len(held):,} classes lie within one "
-            "group each, where photos never match each other. Set data.group_column=null. If they really "
-            "are groups, rename the column and set that name."
-        )
+    note = (
+        f"{table.path}: the column 'group' looks like a category: {len(held):,} classes lie within one "
+        "group each, where photos never match each other. Set data.group_column=null. If they really "
+        "are groups, rename the column and set that name."
+    )
+    return [note] if len(held) > max(0.9 * several.sum(), len(np.unique(held))) else []
 
 
 def _boxes(table: Table, names: Sequence[str]) -> np.ndarray:

@@ -73,10 +73,9 @@ def read_images(
     if (kind := data or kind_of(path)) not in READERS:
         raise unknown("data", kind, READERS)
     usual = settings_for(READERS[kind], (remembered or {}) | {"require_labels": False})
+    usual = _present(usual, path) if kind == "csv" else usual
     try:
-        return call(
-            READERS[kind], (_present(usual, path) if kind == "csv" else usual) | settings | {"root": path}
-        )
+        return call(READERS[kind], usual | settings | {"root": path})
     except InputError as error:
         if data or kind not in _BENCHMARK_FILES:
             raise

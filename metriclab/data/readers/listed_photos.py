@@ -1,17 +1,19 @@
 """Finds the photos that a list names, where it names them a little otherwise than the disk does."""
 
 import os
-import unicodedata
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
 from metriclab.data.readers.folder import SUFFIXES
 from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.errors import InputError
+from metriclab.wording import some
 
 PROBES = 100  # rows, spread over the list, that stand for all of it
 _NEAR = 200  # folders
@@ -24,11 +26,11 @@ def locate(
 
     That folder is `image_root`, or else the list's own, or else the one near it that has the photos.
     """
-    disk, root, notes = _Disk(), listing.parent.resolve(), []
-    probes = _probes(paths)
+    root, notes, probes = listing.parent.resolve(), [], _probes(paths)
+    spellings = partial(_spellings, cache(_entries))  # each folder is listed once
 
     def found(folder: Path) -> int:
-        return sum(bool(disk.spellings(folder, path)) for path in probes)
+        return sum(bool(spellings(folder, path)) for path in probes)
 
     if image_root is not None:
         beside = root / Path(image_root).expanduser()
@@ -37,19 +39,18 @@ def locate(
         fitting = [folder for folder in _folders_near(root) if 2 * found(folder) > len(probes)]
         names = [os.path.relpath(folder, root) for folder in fitting]
         if len(fitting) > 1:
-            raise InputError(
-                f"The photos of {listing} could be in {names[0]} or in {names[1]}. Set data.image_root."
-            )
+            places = f"in {names[0]} or in {names[1]}"
+            raise InputError(f"The photos of {listing} could be {places}. Set data.image_root.")
         if fitting:
             root, notes = fitting[0].resolve(), [f"Found the photos of {listing.name} in {names[0]}."]
 
     rows: np.ndarray | range = range(len(paths))
-    if all(disk.spellings(root, path) in ([], [path]) for path in probes):
+    if all(spellings(root, path) in ([], [path]) for path in probes):
         letters = paths.view(np.uint32).reshape(len(paths), -1)
         rows = np.flatnonzero(letters.max(axis=1) > 127) if letters.max() > 127 else range(0)
     renamed = {}
     for row in rows:
-        names = disk.spellings(root, path := str(paths[row]))
+        names = spellings(root, path := str(paths[row]))
         if len(names) > 1:
             raise InputError(f"{listing}: '{path}' could be {names[0]} or {names[1]}. Give its full name.")
         if names and names != [path]:
@@ -67,8 +68,7 @@ def mostly_missing(paths: np.ndarray, root: Path, share: float = 0.5) -> str:
     if len(missing) <= max(share * len(probes), 5):
         return ""
     nearest = next((folder for folder in (root / missing[0]).parents if os.path.isdir(folder)), root)  # noqa: PTH112
-    held = _Disk.names(nearest)
-    there = ", ".join(held[:6]) + f" and {len(held) - 6:,} more" * (len(held) > 6) or "nothing"
+    there = some(_names(nearest), 6) or "nothing"
     return (
         f"Most of the {len(paths):,} photos are missing, such as {root / missing[0]}. "
         f"{nearest} holds {there}. For a CSV, set data.image_root to the photos' folder."
@@ -84,46 +84,35 @@ def _folders_near(root: Path) -> list[Path]:
     near = [root]
     for folder in near:
         if len(folder.parts) < len(root.parts) + 2:
-            with suppress(OSError):
-                inner = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir())
-                near += [folder / name for name in inner if not is_clutter(name)][: _NEAR - len(near)]
+            with suppress(OSError), os.scandir(folder) as scan:
+                inner = sorted(entry.name for entry in scan if entry.is_dir() and not is_clutter(entry.name))
+                near += [folder / name for name in inner[: _NEAR - len(near)]]
     return near[1:]
 
 
-class _Disk:
-    """Lists each folder once."""
-
-    def __init__(self) -> None:
-        self._entries = cache(self._list)
-
-    def spellings(self, root: Path, path: str) -> list[str]:
-        """The names of the files that `path` may mean: itself, or else with other accents or an extension."""
-        if os.path.isfile(os.path.join(root, path)):  # noqa: PTH113, PTH118 (for speed)
-            return [path]
-        *folders, file = path.split("/")
-        spelled = ""
-        for name in folders:
-            spelled += self._entries(root, spelled).get(_composed(name) + "/", [name])[0] + "/"
-        return [spelled + name for name in self._entries(root, spelled).get(_composed(file), [])]
-
-    @staticmethod
-    def names(folder: Path) -> list[str]:
-        try:
-            return sorted(name for name in os.listdir(folder) if not is_clutter(name))  # noqa: PTH208
-        except (OSError, ValueError):
-            return []
-
-    def _list(self, root: Path, folder: str) -> dict[str, list[str]]:
-        entries = defaultdict(list)
-        for name in self.names(root / folder):
-            key = _composed(name)
-            if key.lower().endswith(SUFFIXES):
-                entries[key].append(name)
-                entries[key.rpartition(".")[0]].append(name)
-            else:
-                entries[key + "/"].append(name)
-        return entries
+def _spellings(entries: Callable[[Path, str], dict[str, list[str]]], root: Path, path: str) -> list[str]:
+    """The names of the files that `path` may mean: itself, or else with other accents or an extension."""
+    if os.path.isfile(os.path.join(root, path)):  # noqa: PTH113, PTH118 (for speed)
+        return [path]
+    *folders, file = path.split("/")
+    spelled = ""
+    for name in folders:
+        spelled += entries(root, spelled).get(normalize("NFC", name) + "/", [name])[0] + "/"
+    return [spelled + name for name in entries(root, spelled).get(normalize("NFC", file), [])]
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+def _entries(root: Path, folder: str) -> dict[str, list[str]]:
+    """The names in a folder, under each way in which a list may give them."""
+    entries = defaultdict(list)
+    for name in _names(root / folder):
+        key = normalize("NFC", name)
+        for alias in (key, key.rpartition(".")[0]) if key.lower().endswith(SUFFIXES) else (key + "/",):
+            entries[alias].append(name)
+    return entries
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not is_clutter(name))  # noqa: PTH208
+    except (OSError, ValueError):
+        return []

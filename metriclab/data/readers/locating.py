@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.tables import read_text
+from metriclab.data.table_files import read_text
 from metriclab.errors import InputError
 
 

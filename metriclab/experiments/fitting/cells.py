@@ -7,7 +7,8 @@ from decimal import Decimal
 
 import numpy as np
 
-from metriclab.data.tables import keyword
+from metriclab.data.table_files import keyword
+from metriclab.wording import some
 
 # These are never a class. The others may be one, and mean "missing" only among numbers.
 NO_VALUE = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"}
@@ -115,7 +116,6 @@ def _meaning(cell: object) -> object:
     return _TRUTHS.get(text, text)
 
 
-def some(values: Iterable[object]) -> str:
+def quoted(values: Iterable[object]) -> str:
     """The first few different values, for a message."""
-    distinct = [repr(value) for value in dict.fromkeys(values)]
-    return ", ".join(distinct[:3]) + (f" and {len(distinct) - 3:,} more" if len(distinct) > 3 else "")
+    return some([repr(value) for value in dict.fromkeys(values)])

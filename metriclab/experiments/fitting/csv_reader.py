@@ -1,7 +1,6 @@
 """From the columns of a CSV to a matrix of numbers and its targets."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from statistics import mode
 
@@ -71,10 +70,8 @@ class CsvReader:
     def _merge_spellings(self, table: Table, name: str) -> None:
         self.spellings[name] = spellings = meaning.usual_spellings(table.text(name))
         if spellings:
-            self.notes.append(
-                f"In '{name}', {meaning.some(spellings)} is read as {meaning.some(spellings.values())}. "
-                f"--text '{name}' keeps them apart."
-            )
+            found = f"{meaning.quoted(spellings)} is read as {meaning.quoted(spellings.values())}"
+            self.notes.append(f"In '{name}', {found}. --text '{name}' keeps them apart.")
 
     def read(self, path: Path) -> Rows:
         return self._labelled_rows(read_table(path, [*self.encoders, *self.targets]))
@@ -92,12 +89,11 @@ class CsvReader:
         return Rows(features, self._targets(table), table.lines)
 
     def _features(self, table: Table) -> np.ndarray:
-        return np.column_stack(
-            [
-                self._indicators(table, name, encoder) if encoder else self._feature_numbers(table, name)
-                for name, encoder in self.encoders.items()
-            ]
-        )
+        columns = [
+            self._indicators(table, name, encoder) if encoder else self._feature_numbers(table, name)
+            for name, encoder in self.encoders.items()
+        ]
+        return np.column_stack(columns)
 
     def _targets(self, table: Table) -> np.ndarray:
         if self.regression:
@@ -106,11 +102,8 @@ class CsvReader:
         labels = self._text(table, name)
         missing = np.isin(np.char.lower(labels), list(meaning.NO_VALUE))
         if missing.any() and not self.labels_as_typed:
-            raise table.error(
-                missing,
-                name,
-                f"is a missing label. Delete the row, or pass --text '{name}' if it is a class.",
-            )
+            advice = f"Delete the row, or pass --text '{name}' if it is a class."
+            raise table.error(missing, name, f"is a missing label. {advice}")
         return labels
 
     def _text(self, table: Table, name: str) -> np.ndarray:
@@ -122,10 +115,10 @@ class CsvReader:
         if len(new := cells[~np.isin(cells, known)].tolist()):
             found = (
                 f"In {len(new):,} of the {len(cells):,} rows of {table.path}, '{name}' has a value that the "
-                f"first table lacks: {meaning.some(new)}."
+                f"first table lacks: {meaning.quoted(new)}."
             )
             if len(new) > max(len(cells) / 4, 3) and len(known) <= MAX_CATEGORIES:
-                raise InputError(f"{found} Spell them like {meaning.some(known.tolist())}, or --ignore it.")
+                raise InputError(f"{found} Spell them like {meaning.quoted(known.tolist())}, or --ignore it.")
             self.notes.append(f"{found} Their other columns decide.")
         return encoder.transform(cells[:, None])
 
@@ -148,19 +141,11 @@ class CsvReader:
         """The table with this column's unit taken off. All its cells, in every table, must have the same."""
         if not _NOT_PLAIN.search("\n".join(cells.tolist())) and not self.units.setdefault(name, ""):
             return table
-        numbers, units = zip(
-            *(meaning.quantity(cell) or (cell, None) for cell in cells.tolist()), strict=True
-        )
+        parts = [meaning.quantity(cell) or (cell, None) for cell in cells.tolist()]
         # Zero is the same in any unit, and what is no quantity is refused when it is read.
-        units = tuple(
-            unit if number.strip("0.,") else None for number, unit in zip(numbers, units, strict=True)
-        )
+        units = [unit if number.strip("0.,") else None for number, unit in parts]
         usual = self.units.setdefault(name, mode([unit for unit in units if unit is not None] or [""]))
         if (other := np.array([unit not in (usual, None) for unit in units])).any():
             rest = f"are in '{usual}'" if usual else "have none"
-            raise table.error(
-                other, name, f"differs in unit from the column's others, which {rest}. Use one."
-            )
-        grid = table.cells.copy()
-        grid[:, table.index(name)] = numbers
-        return replace(table, cells=grid)
+            raise table.error(other, name, f"differs in unit from the others, which {rest}. Use one.")
+        return table.with_cells(name, [number for number, _ in parts])

@@ -15,7 +15,7 @@ from metriclab.data.copies import first_alike, hashes
 from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
 from metriclab.estimators.outliers import outlying_rows, outlying_targets
-from metriclab.experiments.fitting.cells import some, spelled_as
+from metriclab.experiments.fitting.cells import quoted, spelled_as
 from metriclab.experiments.fitting.csv_reader import CsvReader
 from metriclab.experiments.fitting.inputs import Columns, Rows, is_npz
 from metriclab.experiments.fitting.npz_reader import NpzReader
@@ -59,9 +59,6 @@ class FitJob:
         if not 0 < self.holdout < 1:
             raise InputError(f"--holdout must lie between 0 and 1, not {self.holdout}.")
         require_count("--seed", self.seed, 0, 2**32 - 1)
-        self._check_paths()
-
-    def _check_paths(self) -> None:
         if (self.apply is None) != (self.output is None):
             raise InputError("--apply and -o go together: the table to read, and the file to write.")
         others = [path for path in (self.test, self.apply) if path]
@@ -102,18 +99,10 @@ def fit_table(job: FitJob) -> FitResult:
     if job.method == "lmnn" and len(far := train.places[model["lmnn"].outliers_].tolist()):
         reader.notes.append(f"The metric is learned without the outliers at {_places(job.table, far)}.")
     if job.output and fresh is not None:
-        _write(
-            job, output_file(job.output, _PREDICTIONS), model if job.test else _fit(model, reader.rows), fresh
-        )
-    return FitResult(
-        metric="rmse" if job.regression else "error_rate",
-        error=error,
-        baseline_error=baseline_error,
-        baseline=baseline_name,
-        trained=len(train),
-        tested=len(test),
-        notes=reader.notes,
-    )
+        final = model if job.test else _fit(model, reader.rows)
+        _write(job, output_file(job.output, _PREDICTIONS), final, fresh)
+    metric = "rmse" if job.regression else "error_rate"
+    return FitResult(metric, error, baseline_error, baseline_name, len(train), len(test), reader.notes)
 
 
 def _check_rows(job: FitJob, rows: Rows) -> None:
@@ -142,25 +131,22 @@ def _check_targets(path: Path, rows: Rows) -> None:
 
 
 def _places(path: Path, places: list[int]) -> str:
-    return f"{path}, {'row' if is_npz(path) else 'line'} {some(places)}"
+    return f"{path}, {'row' if is_npz(path) else 'line'} {quoted(places)}"
 
 
 def _check_labels(job: FitJob, train: Rows, test: Rows) -> list[str]:
     """Refuse test labels that the model could never predict, or return a note if they are few."""
-    known, labels, name = (
-        np.unique(train.targets.astype(str)),
-        test.targets.astype(str),
-        job.columns.targets[0],
-    )
+    known, labels = np.unique(train.targets.astype(str)), test.targets.astype(str)
+    name = job.columns.targets[0]
     if not len(new := labels[~np.isin(labels, known)]):
         return []
     found = f"{len(new):,} of the {len(test):,} rows of {job.test} have a label that {job.table} lacks"
-    found += f": {some(new.tolist())}."
+    found += f": {quoted(new.tolist())}."
     if (alike := np.intersect1d(spelled_as(new, known), known)).size:
-        raise InputError(f"{found} It has {some(alike.tolist())}. Spell the labels alike in both.")
+        raise InputError(f"{found} It has {quoted(alike.tolist())}. Spell the labels alike in both.")
     if len(new) > len(test) / 100 and name not in job.columns.keep:
         raise InputError(
-            f"{found} Spell them like {some(known.tolist())}, or pass --keep '{name}' to score them anyway."
+            f"{found} Spell them like {quoted(known.tolist())}, or pass --keep '{name}' to score them anyway."
         )
     return [f"{found} They count as errors."]
 
@@ -231,9 +217,7 @@ def _write(job: FitJob, path: Path, model: Pipeline, features: np.ndarray) -> No
     predictions = model.predict(features)
     embeddings = model[:-1].transform(features) if job.method == "lmnn" else np.empty((len(features), 0))
     if is_npz(path):
-        arrays: dict[str, Any] = {"predictions": predictions}
-        if embeddings.size:
-            arrays["embeddings"] = embeddings
+        arrays: Any = {"predictions": predictions} | ({"embeddings": embeddings} if embeddings.size else {})
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez(file, **arrays)
         return
