@@ -65,7 +65,7 @@ class Run:
 
 def with_short_paths(runs: Sequence[Run]) -> list[Run]:
     """The runs with the absolute paths among their settings cut to what tells them apart."""
-    paths = defaultdict(list)
+    paths: dict[str, list[str]] = defaultdict(list)
     for key, value in (item for run in runs for item in run.settings.items()):
         paths[key] += filter(is_absolute, value if isinstance(value, list) else [value])
     names = {key: relative(each) for key, each in paths.items()}
