@@ -13,7 +13,7 @@ from metriclab.errors import InputError
 _RESERVED = {
     "run.json": (
         r"(run|metrics|model|pictures|split)\.json|(val|test|gallery|split)\.npz|"
-        r"config\.yaml|curves\.csv|last\.ckpt|model\.safetensors|graph\.onnx"
+        r"config\.yaml|curves\.csv|last\.ckpt|model\.safetensors|graph\.(onnx|weights|float32|int8)"
     ),
     "sweep.json": r"sweep\.json",
     "optuna.log": r"optuna\.log|trials\.csv",

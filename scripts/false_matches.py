@@ -24,7 +24,6 @@ def matches(run: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             update_index(model, part(indexed), Path(folder, "index"))
             index = Index(Path(folder, "index"), "cpu")
-            index.model = model
             answers = [index.search(part(~indexed), 1, false_match_rate=rate) for rate in (0.05, 0.01)]
         labels, known = np.array([[result.label for result in each] for each in answers]), inside[~indexed]
         false.append(np.not_equal(labels[:, ~known], None).mean(axis=1))

@@ -6,8 +6,10 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from metriclab.errors import InputError
+from metriclab.runs.backbones import is_backbone
 
 _RUN_FILES = ("model.json", "model.safetensors", "last.ckpt")
+_PHOTOS = (".jpg", ".jpeg", ".png", ".webp", ".heic", ".avif", ".tif", ".tiff", ".bmp", ".gif")
 
 
 def existing(given: str | Path, kind: str, advice: str = "") -> Path:
@@ -20,6 +22,8 @@ def existing(given: str | Path, kind: str, advice: str = "") -> Path:
 
 
 def require_model(given: str | Path) -> None:
+    if is_backbone(given):
+        return
     path = existing(given, "run folder")
     if path.name in _RUN_FILES and path.is_file():
         raise InputError(f"{given} is only a part of a run. Give the run's folder, {path.parent}.")
@@ -36,14 +40,12 @@ def require_images(given: str | Path) -> None:
 
 
 def require_index(given: str) -> None:
-    from metriclab.data.readers.folder import SUFFIXES
-
     making = "Make one with `metriclab index {} IMAGES -o INDEX`."
     path = existing(given, "index file", making.format("RUN"))
     if path.is_dir():
         run = shlex.quote(given) if (path / "model.json").is_file() else "RUN"
         raise InputError(f"{given} is a folder, and an index is one file. {making.format(run)}")
-    if path.suffix.lower() in SUFFIXES:
+    if path.suffix.lower() in _PHOTOS:
         raise InputError(f"{given} is a photo, not a metriclab index. The index comes first.")
 
 

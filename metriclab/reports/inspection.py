@@ -47,7 +47,7 @@ def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
             sides.append(read_vectors(path))
         except InputError as error:
             raise InputError(f"{path} is damaged. Delete it for a report without it.") from error
-    return task_of(run.config, sides[0], sides[1] if len(sides) > 1 else None), sides[-1].paths
+    return task_of(sides[0], sides[1] if len(sides) > 1 else None), sides[-1].paths
 
 
 def pair_distances(task: Task) -> tuple[np.ndarray, np.ndarray]:

@@ -35,8 +35,13 @@ _PRODUCTS = 3e9
 class Thumbnail:
     path: str
     label: str
-    distance: float  # Euclidean, from the query
+    distance: float  # Euclidean, from the query, with both embeddings at length 1
     jpeg: str  # in base64
+
+    @property
+    def similarity(self) -> float:
+        """The cosine, as a search prints it."""
+        return 1 - self.distance**2 / 2
 
 
 @dataclass(frozen=True)
@@ -63,10 +68,9 @@ def keep_pictures(
 ) -> None:
     """Store the best, typical and worst queries by MAP@R, so that reports never need the data."""
     searched = None if gallery is None else replace(gallery, vectors=gallery_embeddings)
-    task = task_of(folder.config(), replace(queries, vectors=query_embeddings), searched)
+    task = task_of(replace(queries, vectors=query_embeddings), searched)
     rankings = Rankings.of(task, _NEIGHBOURS, _PRODUCTS)
     found = queries if gallery is None else gallery
-    found_embeddings = query_embeddings if gallery_embeddings is None else gallery_embeddings
     jpeg = cache(_jpeg)
 
     def thumbnail(samples: Samples, row: int, distance: float) -> Thumbnail:
@@ -77,7 +81,7 @@ def keep_pictures(
     examples = []
     for kind, place in _choose(rankings.map_at_r, task.labels[rankings.queries]):
         query, rows = rankings.queries[place], [row for row in rankings.neighbours[place] if row >= 0]
-        distances = np.linalg.norm(found_embeddings[rows] - query_embeddings[query], axis=1).tolist()
+        distances = np.linalg.norm(task.space.gallery[rows] - task.space.queries[query], axis=1).tolist()
         neighbours = [thumbnail(found, row, distance) for row, distance in zip(rows, distances, strict=True)]
         score, relevant = float(rankings.map_at_r[place]), int(task.relevant[query])
         examples.append(Example(kind, score, relevant, thumbnail(queries, query, 0.0), neighbours))

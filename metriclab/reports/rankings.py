@@ -1,4 +1,4 @@
-"""A run's retrieval task, and what a sample of its queries finds under the evaluator's own rules."""
+"""A run's retrieval task, and what a sample of its queries finds under the evaluator's rules."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,7 +10,6 @@ from metriclab.evaluation.metrics import Hits, map_at_r
 from metriclab.evaluation.neighbours import search
 from metriclab.evaluation.space import NEVER, Space
 from metriclab.evaluation.task import Task
-from metriclab.runs.config import Config
 
 _FEWEST_QUERIES = 200
 _PER_TURN = 10  # queries of a class, so that each class in the sample can be judged
@@ -47,8 +46,14 @@ class Rankings:
         return cls(queries, neighbours[queries], scores[queries])
 
 
-def task_of(config: Config, queries: Samples, gallery: Samples | None) -> Task:
-    """The task that a run with `config` scores. The samples' `vectors` are their embeddings."""
-    metric = config["evaluator"].get("metric", "cosine")
-    vectors, labels, groups = (gallery.vectors, gallery.labels, gallery.groups) if gallery else (None,) * 3
-    return Task.of(Space.of(queries.vectors, vectors, metric), queries.labels, labels, queries.groups, groups)
+def task_of(queries: Samples, gallery: Samples | None) -> Task:
+    """The task of ranking by cosine, as a search does. The samples' `vectors` are their embeddings."""
+    vectors, labels, groups = (unit(gallery), gallery.labels, gallery.groups) if gallery else (None,) * 3
+    return Task.of(Space.of(unit(queries), vectors, "cosine"), queries.labels, labels, queries.groups, groups)
+
+
+def unit(samples: Samples) -> np.ndarray:
+    """Their vectors at length 1. A head of the user's own may give any length, even 0."""
+    assert samples.vectors is not None
+    vectors = samples.vectors + ~samples.vectors.any(axis=1, keepdims=True)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -1,38 +1,29 @@
 """A network as an ONNX graph, checked against PyTorch."""
 
 import copy
-import io
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from rich.console import Console
 from torch import Tensor, nn
 
-from metriclab.console import console, say
-from metriclab.errors import RunError
+from metriclab.console import say
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.seeding import generators_restored
+from metriclab.runs.conversion import parted, working
+from metriclab.runs.runtime import Graph
+from metriclab.runs.stored import NotExportable
 
-TOLERANCE = 1e-3  # of the distance between the two unit embeddings of one input
+_TOLERANCE = 1e-3  # of the distance between the two unit embeddings of one input
 _OPSET = 18
 _MOST_BYTES = 2 * 10**9  # of one protocol buffer
 
 
-class Graph(NamedTuple):
-    content: bytes
+class Exported(NamedTuple):
+    graph: Graph
     dim: int
-    distance: float  # the largest found between its embeddings and PyTorch's
-
-
-class NotExportable(RunError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"This model cannot be exported to ONNX: {cause}")
-        self.cause = cause
+    error: float  # the largest distance found between its embeddings and PyTorch's
 
 
 def say_if_not_exportable(model: Embedder, example: Tensor) -> None:
@@ -43,34 +34,31 @@ def say_if_not_exportable(model: Embedder, example: Tensor) -> None:
         say(f"{error} It will train and be scored, but embed, index, search and export will refuse it.")
 
 
-def to_graph(model: Embedder, example: Tensor | None = None) -> Graph:
+def to_graph(model: Embedder, example: Tensor | None = None) -> Exported:
     """A graph from any number of `images` in 0..1, or `vectors` like `example`'s, to unit `embeddings`.
 
     A built-in model needs no example.
     """
-    from metriclab.runs.runtime import Session
-
     if sum(weights.nbytes for weights in model.state_dict().values()) > _MOST_BYTES:
         raise NotExportable("it has over 2 GB of weights, which is more than one ONNX file can hold.")
     inputs = _examples(model, example)
     try:
-        with _quietly(), generators_restored(), torch.no_grad():
+        with working("Exporting the model to ONNX"), generators_restored(), torch.no_grad():
             # A copy, since tracing runs the user's code on tensors that hold no values.
             network = nn.Sequential(copy.deepcopy(model).cpu(), Head(1, None)).eval()
             graph = _convert(network, inputs[:2], "images" if hasattr(model.encoder, "spec") else "vectors")
-            session = Session(graph, torch.get_num_threads())
-            gaps = [session(batch.numpy()) - network(batch).numpy() for batch in (inputs[:1], inputs)]
+            gaps = [graph(batch.numpy()) - network(batch).numpy() for batch in (inputs[:1], inputs)]
     except Exception as error:  # the exporter, the runtime and the user's code raise errors of many kinds
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
         raise NotExportable(str(error).strip().partition("\n")[0][:200].rstrip(". ") + ".") from error
     distance = float(np.linalg.norm(np.concatenate(gaps), axis=1).max())
-    if not distance <= TOLERANCE:
+    if not distance <= _TOLERANCE:
         raise NotExportable(f"the graph's embeddings are {distance:.2g} from PyTorch's.")
-    return Graph(graph, gaps[0].shape[1], distance)
+    return Exported(graph, gaps[0].shape[1], distance)
 
 
-def _convert(network: nn.Module, example: Tensor, name: str) -> bytes:
+def _convert(network: nn.Module, example: Tensor, name: str) -> Graph:
     program = torch.onnx.export(
         network,
         (example,),
@@ -80,11 +68,23 @@ def _convert(network: nn.Module, example: Tensor, name: str) -> bytes:
         opset_version=_OPSET,
         dynamo=True,
         verbose=False,
+        custom_translation_table={torch.ops.aten.gelu.default: _gelu},
     )
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this computer's paths in them
-    return program.model_proto.SerializeToString()
+    return parted(program.model_proto)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """In the order of steps that ONNX Runtime knows, and fuses into one."""
+    from onnxscript import opset18 as op
+
+    if approximate == "tanh":
+        step = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
+    else:
+        step = op.Erf(op.Div(x, math.sqrt(2)))
+    return op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)
 
 
 def _examples(model: Embedder, example: Tensor | None) -> Tensor:
@@ -97,21 +97,3 @@ def _examples(model: Embedder, example: Tensor | None) -> Tensor:
     if example is None:
         return torch.randn(5, model.head.width, generator=random)
     return example.cpu()[torch.arange(5) % len(example)].contiguous()
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own internals, and the check says whether the result is right."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    spinner = Console(file=console.file, quiet=console.quiet).status("Exporting the model to ONNX")
-    try:
-        with (
-            spinner,
-            warnings.catch_warnings(action="ignore"),
-            redirect_stdout(io.StringIO()) as sink,
-            redirect_stderr(sink),
-        ):
-            yield
-    finally:
-        logging.disable(before)

@@ -12,10 +12,11 @@ from torch import Tensor
 from metriclab.errors import InputError
 from metriclab.models.embedder import Embedder, Encoder, EncoderSpec, Head
 from metriclab.runs.config import flatten
-from metriclab.runs.exporting import NotExportable, to_graph
+from metriclab.runs.exporting import to_graph
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
-from metriclab.runs.stored import CARD, FORMAT, GRAPH, WEIGHTS, Card, Own, StoredModel
+from metriclab.runs.runtime import WEIGHTS_FILE
+from metriclab.runs.stored import CARD, FORMAT, GRAPH, WEIGHTS, Card, NotExportable, Own, StoredModel
 from metriclab.storage import replacing
 
 
@@ -32,30 +33,25 @@ def save_model(
     if example is None:
         width, dim = head.width, head.dim if head.projection else None
     else:
-        own, width, dim = (
-            Own(tuple(example.shape[1:]), example.numpy(force=True).dtype.name, None, None),
-            0,
-            None,
-        )
+        own, width, dim = Own(tuple(example.shape[1:]), str(example.dtype).removeprefix("torch.")), 0, None
         try:
-            graph = to_graph(model, example)
-            own, dim = replace(own, sha256=_write(folder / GRAPH, graph.content)), graph.dim
+            graph, dim, gap = to_graph(model, example)
+            hashes = _write(folder / GRAPH, graph.onnx), _write(folder / WEIGHTS_FILE, graph.weights)
+            own = replace(own, sha256=hashes, error=gap)
         except NotExportable as error:
             own = replace(own, refusal=error.cause)
     sha256, distance = _write(folder / WEIGHTS, weights), _distance_of(RunFolder(folder), own)
-    card = Card(FORMAT, spec and asdict(spec), width, dim, sha256, trained_on, own, distance)
+    card = Card(
+        FORMAT, spec and asdict(spec), width, dim, sha256, trained_on and asdict(trained_on), own, distance
+    )
     _write(folder / CARD, (json.dumps(asdict(card), indent=2) + "\n").encode())
 
 
 def load_model(source: Path | StoredModel) -> Embedder:
     """The built-in model in a run's folder or an index, in evaluation mode."""
     stored = source if isinstance(source, StoredModel) else StoredModel.at(source)
-    if (card := stored.card).own:
-        raise InputError(
-            f"The model in {stored.place} has parts of your own, so it runs only as an ONNX graph, on a CPU. "
-            f"For PyTorch, build your network and load the run's {WEIGHTS} into it."
-        )
-    weights = _weights_of(stored)
+    stored.require_built_in()
+    card, weights = stored.card, _weights_of(stored)
     try:
         encoder = None if card.encoder is None else Encoder(stored.parsed(EncoderSpec, card.encoder))
         model = Embedder(encoder, Head(card.width, card.dim))
@@ -108,7 +104,7 @@ def _distance_of(run: RunFolder, own: Own | None) -> str | None:
     return "Euclidean distance" if own and flatten(config).get("evaluator.metric") == "euclidean" else None
 
 
-def _write(path: Path, content: bytes) -> str:
+def _write(path: Path, content: bytes | memoryview) -> str:
     with replacing(path) as scratch:
         scratch.write_bytes(content)
     return hashlib.sha256(content).hexdigest()
@@ -116,7 +112,7 @@ def _write(path: Path, content: bytes) -> str:
 
 def _weights_of(stored: StoredModel) -> dict[str, Tensor]:
     try:
-        return load(stored.weights())
+        return load(bytes(stored.weights()))
     except SafetensorError as error:
         raise stored.damaged(error) from error
 

@@ -1,24 +1,91 @@
-"""Runs a model's graph in ONNX Runtime."""
+"""A model as an ONNX graph, and how ONNX Runtime runs it."""
 
 import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
+from metriclab.errors import InputError
+from metriclab.evaluation.blocks import blocks, thread_count
 
-import onnxruntime
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it on import
+
+WEIGHTS_FILE = "graph.weights"
+_LARGE = 50 * 2**20  # bytes of weights that a lone query is not worth a second copy of
 
 
-class Session:
-    """A graph from one batch of inputs to its embeddings. Threads may share one."""
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """From any number of inputs to their unit embeddings. Threads may share one."""
 
-    def __init__(self, graph: bytes, threads: int = 0) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
-        # A stranger's graph must not read this machine's files as its weights.
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self._input = self._session.get_inputs()[0].name
+    onnx: bytes | memoryview  # whose large tensors lie in the file WEIGHTS_FILE
+    weights: bytes | memoryview  # that file
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
-        return self._session.run(None, {self._input: batch})[0]
+        """The embeddings of one batch, on all cores."""
+        return _run(self._shared, batch)
+
+    def map(
+        self, load: Callable[[slice], np.ndarray], count: int, size: int
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each batch of `size` among `count` inputs, with its embeddings.
+
+        Each thread takes whole batches from file to output, so no core waits for another or for Pillow.
+        """
+        parts, threads = list(blocks(count, size)), thread_count()
+        if len(parts) < 2 * threads:
+            yield from ((part, self(load(part))) for part in parts)
+            return
+        session, pool = self._solitary, ThreadPoolExecutor(threads)
+        try:
+            for some in blocks(len(parts), 1024):
+                yield from pool.map(lambda part: (part, _run(session, load(part))), parts[some])
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @cached_property
+    def _shared(self) -> Any:
+        return self._session(thread_count(), packed=len(self.weights) < _LARGE)
+
+    @cached_property
+    def _solitary(self) -> Any:
+        return self._session(1, packed=True)
+
+    def _session(self, threads: int, packed: bool) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        for name, value in {
+            "model_external_initializers_file_folder_path": os.devnull,  # so that a graph can read no file
+            "use_external_initializer_file_buffers_directly": "1",
+            "disable_prepacking": str(int(not packed)),
+            "force_spinning_stop": "1",
+        }.items():
+            options.add_session_config_entry(f"session.{name}", value)
+        if len(weights := np.frombuffer(self.weights, np.uint8)):
+            options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
+        try:
+            return onnxruntime.InferenceSession(bytes(self.onnx), options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"ONNX Runtime cannot load the model's graph: {_cause(error)}") from None
+
+
+def as_batch(pixels: list[np.ndarray]) -> np.ndarray:
+    """Preprocessed photos as a graph takes them."""
+    return np.divide(np.stack(pixels).transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
+
+
+def _run(session: Any, batch: np.ndarray) -> np.ndarray:
+    try:
+        return session.run(None, {session.get_inputs()[0].name: batch})[0]
+    except Exception as error:
+        raise InputError(f"The model cannot take these inputs: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -1,12 +1,13 @@
 """A trained model at work: embedding new images, the search index, and export."""
 
-from metriclab.serving.calibration import Threshold
 from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.export import export_onnx
 from metriclab.serving.index import Index, Match, Result, Suspect
 from metriclab.serving.loading import load
 from metriclab.serving.model import Model
 from metriclab.serving.picture import save_picture
+from metriclab.serving.rates import Rate
+from metriclab.serving.thresholds import Threshold
 from metriclab.serving.updating import Changes, update_index
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Index",
     "Match",
     "Model",
+    "Rate",
     "Result",
     "Suspect",
     "Threshold",

@@ -1,4 +1,4 @@
-"""Below which similarity a search says "no match".
+"""Tries photos on an index, to learn what similarities strangers and known things reach.
 
 A false match is a photo of something that the index does not hold, whose best similarity still reaches the
 threshold. That is the best of all the index's photos, so it rises as the index grows, and a rate for single
@@ -6,104 +6,120 @@ pairs would say little. Each index is therefore searched for the run's validatio
 own class hidden, and keeps the similarities that these *strangers* reach.
 
 Real strangers often resemble the index's things more than the validation classes do. So its own labelled
-photos play the stranger too, and the stricter of the two thresholds holds.
+photos play the stranger too, and the stricter of the two thresholds holds. The user's own labelled queries
+take the place of all these.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from metriclab.data.samples import encode
-from metriclab.errors import InputError
-from metriclab.serving.cells import Cells
-from metriclab.serving.model import HeldOut
+from metriclab.evaluation.blocks import blocks
+from metriclab.serving.embeddings import HeldOut
+from metriclab.serving.neighbours import Flat, Inverted
+from metriclab.serving.rates import fit_confidence
+from metriclab.serving.thresholds import ENOUGH, QUERIES, Calibration
 
-FALSE_MATCH_RATE = 0.05
-_ENOUGH = 19  # strangers, to speak of one in 20
 _OWN_PHOTOS = 1000
-_COPY = 0.9995  # the same photo, embedded in another precision, is more similar than this
+_LISTED = 64  # neighbours, among which another class is usually found
+# The same photo, embedded in another precision, comes closer than this to its own similarity.
+_COPY = {"float32": 5e-4, "int8": 2e-3, "binary": 0.05}
+_NONE = np.empty((0, 3), np.float32)
 
 
-@dataclass(frozen=True)
-class Threshold:
-    similarity: float
-    false_match_rate: float  # as asked for, or the lowest that so few photos can show
-    source: str  # the photos that it was calibrated on
-    photos: int
-    own_photos: int  # of the index, on which it holds the rate as well
-    test_rate: float | None  # measured on the run's test classes
+class _Trial(NamedTuple):
+    """Rows as in a `Calibration`."""
 
-    def __str__(self) -> str:
-        own = f" and {self.own_photos:,} of the index's own" if self.own_photos else ""
-        measured = "" if self.test_rate is None else f" Measured on test classes: {self.test_rate:.1%}."
-        return (
-            f"No match below {self.similarity:.3f}, for at most {100 * self.false_match_rate:.3g}% false "
-            f"matches on {self.photos:,} {self.source}{own}.{measured}"
-        )
+    strangers: np.ndarray = _NONE  # each photo, with its class hidden
+    known: np.ndarray = _NONE  # those whose class the gallery has other photos of
+    unknown: np.ndarray = _NONE  # those whose class it lacks
 
 
-@dataclass(frozen=True, eq=False)
-class Calibration:
-    """The best similarities that strangers reached. Any of the arrays may be empty."""
+def calibrate(
+    gallery: Flat | Inverted, labels: list[str], held_out: Mapping[str, HeldOut], trained_on: Collection[str]
+) -> Calibration:
+    """`labels` has one for each row, with "" for none. `held_out` may have "val", "test" and "queries"."""
+    codec, searcher = gallery.codec, _Searcher(gallery, labels)
 
-    source: str
-    strangers: np.ndarray
-    test: np.ndarray
-    own: np.ndarray
+    def tried(part: str, on: _Searcher = searcher) -> _Trial:
+        photos = held_out.get(part)
+        return on.trial(codec.query(photos.vectors), photos.labels) if photos else _Trial()
 
-    def threshold(self, false_match_rate: float = FALSE_MATCH_RATE) -> Threshold | None:
-        """None if there was nothing to calibrate on."""
-        if not (isinstance(false_match_rate, Real) and 0 < false_match_rate < 1):
-            raise InputError(f"The false-match rate must lie between 0 and 1, not {false_match_rate!r}.")
-        if not (count := len(self.strangers)):
-            return None
-        own = self.own if len(self.own) >= _ENOUGH else self.own[:0]
-        similarity = max(_above(best, false_match_rate) for best in (self.strangers, own) if len(best))
-        test_rate = float((self.test >= similarity).mean()) if len(self.test) else None
-        rate = max(false_match_rate, 1 / (count + 1))
-        return Threshold(similarity, rate, self.source, count, len(own), test_rate)
+    if "queries" in held_out:
+        strangers, known, unknown = tried("queries")
+        return Calibration(QUERIES, QUERIES, strangers, unknown, _NONE, known, _confidence(known, unknown))
 
+    def own_trial(skipped: Collection[str]) -> _Trial:
+        rows = np.flatnonzero([label not in skipped for label in labels])
+        rows = np.random.default_rng(0).permutation(rows)[:_OWN_PHOTOS]
+        return searcher.trial(codec.decode(gallery.codes[rows]), np.array([labels[row] for row in rows], str))
 
-def _above(best: np.ndarray, rate: float) -> float:
-    # A new stranger is as likely to fall in any one of the gaps between and around the known ones.
-    gaps = min(max(math.floor(rate * (len(best) + 1) + 1e-9), 1), len(best))
-    return float(np.sort(best)[-gaps]) + 1e-6
-
-
-def calibrate(cells: Cells, labels: np.ndarray, val: HeldOut | None, test: HeldOut | None) -> Calibration:
-    """`labels` has one label for each row of `cells`, with "" for none."""
-    gallery = _Gallery(cells, labels)
-    labelled = np.flatnonzero(labels != "")
-    labelled = np.random.default_rng(0).permutation(labelled)[:_OWN_PHOTOS]
-    own = gallery.strangers(HeldOut(cells.vectors[labelled], labels[labelled]))
-
-    def choices() -> Iterator[tuple[str, np.ndarray]]:
-        yield "validation photos", gallery.strangers(val)
-        yield "of the index's own photos", own
-        if val:
-            among = _Gallery(Cells.exact(val.vectors), val.labels)
-            yield "validation photos that searched each other, not this index", among.strangers(val)
-
-    source, strangers = "", own[:0]
-    for name, best in choices():
-        if len(strangers) < min(len(best), _ENOUGH):
-            source, strangers = name, best
-    return Calibration(source, strangers, gallery.strangers(test), own[:0] if strangers is own else own)
+    own, val, among = own_trial({""}), held_out.get("val"), _Trial()
+    if val:
+        among = tried("val", _Searcher(Flat(codec, codec.encode(val.vectors)), val.labels.tolist()))
+    fallbacks = {
+        "of the index's own photos": own,
+        "validation photos that searched each other, not this index": among,
+    }
+    source, first = _first_with_enough({"validation photos": tried("val")} | fallbacks, "strangers")
+    # Photos of the classes that the model was trained on flatter it.
+    unseen = own_trial({"", *trained_on}) if trained_on else _Trial()
+    preferred = (
+        {"of the index's own photos, of classes not trained on": unseen} if len(unseen.known) >= 100 else {}
+    )
+    known_source, second = _first_with_enough(preferred | fallbacks, "known")
+    return Calibration(
+        source,
+        known_source,
+        first.strangers,
+        tried("test").strangers,
+        _NONE if first is own else own.strangers,
+        second.known,
+        _confidence(second.known, second.strangers[np.isin(second.strangers[:, 1], second.known[:, 1])]),
+    )
 
 
-class _Gallery:
-    def __init__(self, cells: Cells, labels: np.ndarray) -> None:
-        names, self.classes = encode(labels)
-        self.cells, self.codes = cells, {name: code for code, name in enumerate(names.tolist())}
+def _first_with_enough(trials: dict[str, _Trial], kind: str) -> tuple[str, _Trial]:
+    return max(trials.items(), key=lambda item: min(len(getattr(item[1], kind)), ENOUGH))
 
-    def strangers(self, photos: HeldOut | None) -> np.ndarray:
-        if photos is None or not len(photos.labels):
-            return np.empty(0, np.float32)
-        own = np.array([self.codes.get(label, -1) for label in photos.labels.tolist()])
-        best = self.cells.best_of_others(photos.vectors, own, self.classes)
+
+def _confidence(known: np.ndarray, strangers: np.ndarray) -> tuple[float, float] | None:
+    both = np.concatenate([known, strangers])
+    return fit_confidence(both[:, 0], both[:, 2] > 0) if len(known) else None
+
+
+class _Searcher:
+    def __init__(self, gallery: Flat | Inverted, labels: list[str]) -> None:
+        self.gallery, self.numbers = gallery, {label: at for at, label in enumerate(dict.fromkeys(labels))}
+        self.classes = np.array([self.numbers[label] for label in labels])
+
+    def trial(self, queries: np.ndarray, labels: np.ndarray) -> _Trial:
+        if not len(labels):
+            return _Trial()
+        own = np.array([self.numbers.get(label, -1) for label in labels.tolist()])
+        scores, rows = self.gallery.search(queries, _LISTED)
+        is_own, codec = self.classes[rows] == own[:, None], self.gallery.codec
+        itself = np.vecdot(queries, codec.decode(codec.rounded(queries)))
+        is_copy = scores > itself[:, None] - _COPY[codec.codes]
+        other = np.where(is_own, -np.inf, scores).max(axis=1)
+        if len(self.gallery) > _LISTED and (lost := np.flatnonzero(is_own.all(axis=1))).size:
+            other[lost] = self._best_of_others(queries[lost], own[lost])
+        same = np.where(is_own & ~is_copy, scores, -np.inf).max(axis=1)
+
         # A class with a photo in the index under another label, or none, cannot be hidden.
-        exposed = np.isin(photos.labels, photos.labels[best > _COPY])
-        return best[np.isfinite(best) & ~exposed]
+        hidden = np.isfinite(other) & ~np.isin(labels, labels[(is_copy & ~is_own).any(axis=1)])
+        best = np.maximum(same, other)
+        held = (own >= 0) & (np.bincount(self.classes)[own] > (is_own & is_copy).sum(axis=1))
+        classes = np.unique(labels, return_inverse=True)[1]
+        strangers = np.column_stack([other, classes, 0 * classes]).astype(np.float32)
+        known = np.column_stack([best, classes, same > other]).astype(np.float32)
+        return _Trial(strangers[hidden], known[held & np.isfinite(best)], strangers[hidden & (own < 0)])
+
+    def _best_of_others(self, queries: np.ndarray, own: np.ndarray) -> np.ndarray:
+        best = np.full(len(queries), -np.inf)
+        for part in blocks(len(self.gallery), 2**22 // len(queries)):
+            similarities = queries @ self.gallery.vectors[part].T
+            similarities[own[:, None] == self.classes[part]] = -np.inf
+            best = np.maximum(best, similarities.max(axis=1))
+        return best

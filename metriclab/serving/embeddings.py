@@ -15,6 +15,14 @@ EMBEDDINGS = Kind("a file from `metriclab embed`", rb"\Aembeddings labels paths 
 
 
 @dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Embeddings of photos that the model was not trained on."""
+
+    vectors: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Embeddings:
     """Unit vectors, each with a label ("" for none) and a path. `model` is a `Model.fingerprint`."""
 

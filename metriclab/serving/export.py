@@ -6,7 +6,7 @@ from pathlib import Path
 
 from metriclab.data.transforms import LARGE_PIXELS
 from metriclab.outputs import Kind, output_file
-from metriclab.runs.exporting import TOLERANCE, to_graph
+from metriclab.serving.graphs import exported
 from metriclab.serving.model import Model
 from metriclab.storage import replacing
 
@@ -20,23 +20,24 @@ def export_onnx(model: Model, path: str | Path) -> float:
     It takes `images`, float32 N × 3 × H × W in 0..1 (or a head's `vectors`), and gives `embeddings`.
     If the check fails, whatever was at `path` stays.
     """
-    import onnx
+    from metriclab.runs.conversion import joined
 
     path = output_file(path, _EXPORT)
-    content, _, distance = (
-        (model.stored.graph(), 0, TOLERANCE) if model.stored.card.own else to_graph(model.network)
-    )
-    graph = onnx.load_from_string(content)
-    onnx.helper.set_model_props(graph, _metadata(model))
+    served = model.served if model.precision == "int8" and model.served else exported(model.stored)
+    graph = joined(served.graph)
+    for key, value in _metadata(model).items():
+        graph.metadata_props.add(key=key, value=value)
     with replacing(path) as scratch:
         scratch.write_bytes(graph.SerializeToString())
-    return distance
+    return served.error
 
 
 def _metadata(model: Model) -> dict[str, str]:
     facts = {"model": model.fingerprint, "similarity": _SIMILARITY}
     if not model.takes_photos:
         return facts
+    if model.precision == "int8":
+        facts["batch"] = "Give one image at a time: int8 scales may be taken from the whole batch."
     rule = model.preprocessing
     view = f"the centre square whose side is {rule.crop_fraction:g} of the shorter side"
     words = (

@@ -1,26 +1,34 @@
 """An index that is open for searching."""
 
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from metriclab.data.decoding import Box
 from metriclab.errors import InputError
-from metriclab.evaluation import nearest
-from metriclab.models.precision import Precision
 from metriclab.ranges import require_count
-from metriclab.serving.calibration import FALSE_MATCH_RATE, Threshold
-from metriclab.serving.embeddings import Embeddings, is_npz
+from metriclab.serving import editing
+from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import Model
-from metriclab.serving.partition import NEIGHBOURS, others_first
-from metriclab.serving.photos import as_photos
+from metriclab.serving.neighbours import NEIGHBOURS, Found, can_use_faiss, without_own
+from metriclab.serving.queries import embedded
+from metriclab.serving.rates import confidence_of
+from metriclab.serving.thresholds import FALSE_MATCH_RATE, Threshold
+from metriclab.serving.writing import Contents, rewrite, sole_writer
+
+if TYPE_CHECKING:
+    from metriclab.data.samples import Samples
 
 NEAR_DUPLICATE = 0.95
+_PATIENCE = 30  # seconds that a change waits for another writer
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Result:
     query: str
     label: str | None  # the best match's, or None for no match
     matches: list[Match]  # best first, whether or not they reach the threshold
+    nearest: str = ""  # the best match's label, even for no match
+    confidence: float | None = None  # the chance that `nearest` is right; None with nothing to calibrate on
 
 
 @dataclass(frozen=True)
@@ -46,34 +56,50 @@ class Suspect:
 
 
 class Index:
-    """Holds all that a search needs, the model included. Threads may share one."""
+    """Holds all that a search needs, the model included. Threads may share one.
 
-    def __init__(self, path: str | Path, device: str = "auto", precision: Precision = 32) -> None:
-        self._file = IndexFile(Path(path).expanduser())
-        self._cells, self._root = self._file.cells, self._file.root
-        self._device, self._precision = device, precision
+    Args:
+        path: What `metriclab index` wrote. What others write to it later counts after a `reload`.
+        device: As for `load`.
+        precision: As for `load`. An index in int8 is searched only in int8, and no other one is.
+    """
+
+    def __init__(self, path: str | Path, device: str = "auto", precision: str | int | None = None) -> None:
+        self._file = IndexFile(Path(path).expanduser().resolve())
+        self._name, self._hardware, self._lock = path, (device, precision), threading.RLock()
+        if precision and (precision == "int8") != (self._file.header.precision == "int8"):
+            raise InputError(
+                f"{path} was made and calibrated in {self._file.header.precision}, so it cannot be "
+                f"searched in {precision}. Leave the precision out, or make the index again with it."
+            )
 
     def __len__(self) -> int:
-        return len(self._cells)
+        return len(self._file)
 
     def __str__(self) -> str:
-        how = "exact search"
+        how, codec = "exact search", self._file.codec
         if self.recall is not None:
             how = f"approximate search, measured to find {self.recall:.1%} of the {NEIGHBOURS} nearest"
-        return f"{self._file.path}: {len(self):,} photo{'s' * (len(self) > 1)}, {how}."
+        stored = "" if codec.is_whole else f" as {codec}"
+        return f"{self._name}: {len(self):,} photo{'s' * (len(self) > 1)}{stored}, {how}."
 
     @cached_property
     def model(self) -> Model:
-        return self._file.model(self._device, self._precision)
+        return self._file.model(*self._hardware)
 
     @property
     def recall(self) -> float | None:
         """The measured share of the 10 nearest that a search finds, or None if the search is exact."""
-        return self._cells.recall
+        return self._file.gallery.recall if can_use_faiss() else None
+
+    @property
+    def costs(self) -> list[str]:
+        """What int8, fewer dimensions or smaller codes were measured to lose, in words."""
+        return self._file.header.costs
 
     def threshold(self, false_match_rate: float = FALSE_MATCH_RATE) -> Threshold | None:
         """None if neither the run nor the index had labelled photos to calibrate on."""
-        return self._file.calibration.threshold(false_match_rate)
+        return self._file.threshold(false_match_rate)
 
     def search(
         self,
@@ -87,25 +113,69 @@ class Index:
         """The `k` most similar photos for each query, and the label that they suggest.
 
         Args:
-            queries: Whatever `Model.embed` takes, or this model's `Embeddings`, or their file.
+            queries: Whatever `Model.embed` takes, or this model's vectors, its `Embeddings` or their file.
             false_match_rate: How often something that the index does not hold may be given a label.
             threshold: The least similarity of a match, in place of the calibrated one.
             exact: Compare with every photo, by NumPy alone, even in an approximate index.
         """
         require_count("k", k, 1)
-        calibrated = self.threshold(false_match_rate)
+        file = self._file  # which another thread may replace meanwhile
+        calibrated, curve = file.threshold(false_match_rate), file.header.confidence
         if threshold is None:
             threshold = calibrated.similarity if calibrated else -1.0
-        _require_similarity("threshold", threshold)
-        names, vectors = self._embed(queries)
-        if exact and names:
-            scores, rows = nearest(vectors, self._cells.rows(), k, route="dense")
         else:
-            scores, rows = self._cells.search(vectors, int(k))
-        return [
-            Result(name, matches[0].label if matches[0].similarity >= threshold else None, matches)
-            for name, matches in zip(names, map(self._matches, rows, scores), strict=True)
-        ]
+            _require_similarity("threshold", threshold)
+        photos, vectors = embedded(self.model, queries)
+        results = []
+        for photo, scores, rows in zip(
+            photos, *file.search(file.codec.query(vectors), int(k), exact), strict=True
+        ):
+            best, *_ = matches = _matches(file, scores, rows)
+            label = best.label if best.similarity >= threshold else None
+            results.append(
+                Result(
+                    photo.name, label, matches, best.label, curve and confidence_of(best.similarity, *curve)
+                )
+            )
+        return results
+
+    def add(self, photos: Any, labels: str | Sequence[str] | None = None, paths: Any = None) -> list[str]:
+        """Store photos in the index's file, and return their paths. Later updates from its source keep them.
+
+        Args:
+            photos: Whatever `search` takes. One that the index holds under the same path is replaced.
+            labels: One for all, or one for each. By default only a folder or CSV gives any.
+            paths: What to call each. By default a file goes by its path, and anything else by a hash.
+        """
+        found = embedded(self.model, photos)
+        with self._changing() as file:
+            return editing.add(file, self.model, *found, labels, paths)
+
+    def remove(self, paths: Any) -> None:
+        """Drop the photos with one or many `paths`. Later updates from the index's source leave them out."""
+        with self._changing() as file:
+            editing.remove(file, self.model, paths)
+
+    def calibrate(self, queries: "str | Path | Samples | Embeddings") -> None:
+        """Set the threshold and confidence from labelled `queries` like those to come, for good."""
+        photos = editing.labelled(self.model, queries)
+        with self._changing() as file:
+            contents = replace(Contents.of(file), queries=photos)
+            editing.require_enough((entry.label for entry in contents.entries), photos)
+            rewrite(file, self.model, contents)
+
+    def upgrade(self) -> None:
+        """Write the index in the newest format, in which it is searched without PyTorch."""
+        with self._changing() as file:
+            rewrite(file, self.model, Contents.of(file))
+
+    def reload(self) -> None:
+        """Take in what other processes have written. Searches under way end as they began."""
+        with self._lock:
+            file = IndexFile(self._file.path)
+            if file.identity != self._file.identity:
+                raise InputError(f"{self._name} now holds another model or precision. Open a new Index.")
+            self._file = file
 
     def duplicates(self, similarity: float = NEAR_DUPLICATE) -> list[list[Match]]:
         """Sets of photos in which each is at least this similar to another, as its `similarity` says."""
@@ -113,55 +183,57 @@ class Index:
         from scipy.sparse.csgraph import connected_components
 
         _require_similarity("similarity", similarity)
-        scores, rows = self._neighbours(NEIGHBOURS)
+        file = self._file
+        own, (scores, rows) = _neighbours(file, NEIGHBOURS)
         close = scores >= similarity - 1e-6  # a copy's similarity can round to just under 1
-        links = coo_array((np.ones(close.sum()), (close.nonzero()[0], rows[close])), shape=(len(self),) * 2)
-        members = connected_components(links, directed=False)[1]
+        ends = close.nonzero()[0], own.searchsorted(rows[close])
+        members = connected_components(coo_array((np.ones(close.sum()), ends), shape=(len(own),) * 2), False)[
+            1
+        ]
         sets: dict[int, list[Match]] = {}
-        for row in np.flatnonzero(close.any(axis=1)).tolist():
-            sets.setdefault(members[row], []).append(self._match(row, scores[row, 0]))
+        for at in np.flatnonzero(close.any(axis=1)).tolist():
+            sets.setdefault(members[at], []).extend(_matches(file, scores[at, :1], own[[at]]))
         found = [matches for matches in sets.values() if len(matches) > 1]
         return sorted(found, key=lambda matches: -max(match.similarity for match in matches))
 
     def suspects(self, k: int = 5) -> list[Suspect]:
         """Photos whose `k` nearest all carry another label, first those whose neighbours agree on one."""
         require_count("k", k, 1, 100)
-        scores, rows = self._neighbours(int(k))
-        labels = np.array([entry.label for entry in self._file.entries])
-        other = (labels[rows] != labels[:, None]) & (labels[rows] != "")
-        found = []
-        for row in np.flatnonzero((labels != "") & other.all(axis=1) & other.any(axis=1)).tolist():
-            photo = self._match(row, 1)
-            found.append(Suspect(photo.path, photo.label, self._matches(rows[row], scores[row])))
+        file, found = self._file, []
+        own, (scores, rows) = _neighbours(file, int(k))
+        labels = np.array([file.entry(row).label for row in own.tolist()])
+        near = labels[own.searchsorted(rows)]
+        other = (near != labels[:, None]) & (near != "")
+        for at in np.flatnonzero((labels != "") & other.all(axis=1) & other.any(axis=1)).tolist():
+            (photo,) = _matches(file, np.ones(1), own[[at]])
+            found.append(Suspect(photo.path, photo.label, _matches(file, scores[at], rows[at])))
         return sorted(
             found, key=lambda s: (len({n.label for n in s.neighbours}), -s.neighbours[0].similarity)
         )
 
-    def _embed(self, queries: Any) -> tuple[list[str], np.ndarray]:
-        model = self.model
-        if is_npz(queries):
-            queries = model.embeddings_in(queries)
-        if isinstance(queries, Embeddings):
-            return queries.paths.tolist(), model.require_own(queries)
-        if not model.takes_photos:
-            vectors = model.embed(queries)
-            return [f"row {row}" for row in range(len(vectors))], vectors
-        photos = as_photos(queries, model.data_settings)
-        return [photo.name for photo in photos], model.embed(photos)
+    @contextmanager
+    def _changing(self) -> Iterator[IndexFile]:
+        with self._lock, sole_writer(self._file.path, _PATIENCE):
+            self.reload()
+            yield self._file
+            self.reload()
 
-    def _neighbours(self, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """The similarities and rows of each photo's nearest others."""
-        scores, rows = self._cells.search(self._cells.rows(), k + 1)
-        order = others_first(rows, np.arange(len(self)))[:, :-1]
-        return np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1)
 
-    def _matches(self, rows: np.ndarray, scores: np.ndarray) -> list[Match]:
-        return list(map(self._match, rows.tolist(), scores.tolist()))
+def _neighbours(file: IndexFile, k: int) -> tuple[np.ndarray, Found]:
+    """The row of each photo, and its nearest others."""
+    vectors = file.codec.decode(file.codes())
+    if (
+        file.codec.codes == "int8"
+    ):  # so that a copy's similarity is 1, whatever the rounding did to its length
+        vectors /= np.vecdot(vectors, vectors)[:, None]
+    return file.rows(), without_own(file.search(vectors, k + 1), file.rows())
 
-    def _match(self, row: int, similarity: float) -> Match:
-        entry = self._file.entries[row]
-        path = str(self._root / entry.path) if entry.digest else entry.path
-        return Match(path, entry.label, float(similarity), entry.box)
+
+def _matches(file: IndexFile, scores: np.ndarray, rows: np.ndarray) -> list[Match]:
+    return [
+        Match(file.path_of(entry), entry.label, max(min(score, 1.0), -1.0), entry.box)
+        for entry, score in zip(map(file.entry, rows.tolist()), scores.tolist(), strict=True)
+    ]
 
 
 def _require_similarity(name: str, value: Any) -> None:

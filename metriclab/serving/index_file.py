@@ -1,42 +1,36 @@
-"""The stored index: one safetensors file of plain arrays and JSON. docs/search.md describes it."""
+"""An index as it was when its file was opened. docs/index-file.md describes the file."""
 
 import json
 import os
-import shutil
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
-from metriclab.data.readers.images import Settings, lasting_settings
 from metriclab.errors import InputError
-from metriclab.models.precision import Precision
 from metriclab.outputs import Kind
-from metriclab.runs.stored import CARD, GRAPH, WEIGHTS, StoredModel
-from metriclab.serving.calibration import Calibration
-from metriclab.serving.cells import Cells
-from metriclab.serving.checksums import Verifier, checksums_of, unverified
-from metriclab.serving.entries import Entries
-from metriclab.serving.model import HeldOut, Model
-from metriclab.storage import replacing, require_format
+from metriclab.runs.archive import Archive, Damaged
+from metriclab.runs.stored import StoredModel
+from metriclab.serving.codes import Codec
+from metriclab.serving.embeddings import HeldOut
+from metriclab.serving.entries import NAME, Entries, Entry, entry_of
+from metriclab.serving.model import Model
+from metriclab.serving.neighbours import Flat, Found, Inverted, scan
+from metriclab.serving.thresholds import Calibration
 
-FORMAT = 2
+FORMAT, KEY = 2, "metriclab.index"
 INDEX = Kind("a metriclab index", rb'"metriclab\.index":"')
-_KEY = "metriclab.index"
-_SMALL = 2**22  # bytes of an array that is verified on opening
-_MODEL_FILES = (CARD, WEIGHTS, GRAPH)
-_VERIFIED_ON_USE = ("vectors", "entries.text", "entries.starts", *_MODEL_FILES)
-_AGAIN = "Build it again with `metriclab index --rebuild`."
-_STRANGERS = ("strangers", "test", "own")
+TRIALS = ("strangers", "test", "own", "known")
+_adapter = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
+    """Format 1 ends with `columns`."""
+
     format: int
     root: str
     root_from_index: str
@@ -45,155 +39,155 @@ class _Header:
     recall: float | None
     calibrated_on: str
     held_out_labels: dict[str, list[str]]
-    columns: Settings = field(default_factory=dict)  # and all other settings for reading data
+    columns: dict[str, Any] = field(default_factory=dict)  # and all other settings for reading data
+    model: str = ""  # its fingerprint
+    precision: str = "float32"
+    codes: str = "float32"
+    costs: list[str] = field(default_factory=list)  # of int8 and of the codes, in words
+    known_from: str = ""
+    confidence: tuple[float, float] | None = None
 
 
 class IndexFile:
-    """Opening one maps it, and reads only its small arrays. It stays as it was if the file is replaced."""
+    """Its rows are those of the `gallery`, less the `dead` ones, and then the `added` ones."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         if not path.is_file():
             raise InputError(f"There is no index file at {path}. Make one with `metriclab index`.")
+        self.path, self.archive = path, Archive(path, KEY, FORMAT)
         try:
-            with safe_open(path, "pt") as file:  # torch's tensors share the mapping; NumPy's would be copies
-                header = json.loads(text := (file.metadata() or {})[_KEY])
-                require_format(header["format"], FORMAT, path)
-                self._arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
-            self._header = TypeAdapter(_Header).validate_python(header)
-            self._verifiers: dict[str, Callable[..., None]] = {}
-            if self._header.format > 1:
-                self._prepare_verifiers(self._arrays | {"header": _as_array(text)})
+            self.header: Header = _adapter(Header).validate_python(self.archive.header)
+            self.stored, self.entries = StoredModel.inside(self.archive), Entries(self.archive)
             self._unpack()
+            self._replay()
         except InputError:
             raise
-        except (SafetensorError, KeyError, TypeError, ValueError):
-            raise InputError(f"{path} is not a metriclab index, or is damaged. {_AGAIN}") from None
+        except (LookupError, TypeError, ValueError):
+            raise Damaged(path, "its parts do not fit each other") from None
+        self.threshold = lru_cache(16)(self.calibration.threshold)
 
-    def verify(self) -> None:
-        """Read all of the file, and refuse it if any part is damaged."""
-        for verify in self._verifiers.values():
-            verify()
+    def __len__(self) -> int:
+        return len(self.gallery) - len(self.dead) + len(self.added)
 
-    def _prepare_verifiers(self, arrays: dict[str, np.ndarray]) -> None:
-        for name, array in arrays.items():
-            if not name.startswith("checksums."):
-                self._verifiers[name] = Verifier(array, arrays[f"checksums.{name}"], name, self.path)
-                if array.nbytes <= _SMALL or name not in _VERIFIED_ON_USE:
-                    self._verifiers[name]()
-
-    def _verifier(self, name: str) -> Callable[..., None]:
-        return self._verifiers.get(name, unverified)
-
-    def _unpack(self) -> None:
-        header, array = self._header, self._array
-        self.mounts = header.mounts
-        self.cells = Cells(
-            array("vectors", "float32", 2),
-            array("cells.starts", "int64"),
-            array("cells.centres", "float32", 2),
-            header.probes,
-            header.recall,
-            self._verifier("vectors"),
+    @cached_property
+    def root(self) -> Path | None:
+        """The photos' folder: where it was or, if it moved along with the index, where it is now."""
+        if not self.header.root:
+            return None
+        old, beside = (
+            Path(self.header.root),
+            (self.path.resolve().parent / self.header.root_from_index).resolve(),
         )
-        self.entries = Entries(
-            array("entries.text", "uint8"),
-            array("entries.starts", "int64"),
-            self._verifier("entries.text"),
-            self._verifier("entries.starts"),
-        )
-        scores = (array(f"calibration.{name}", "float32") for name in _STRANGERS)
-        self.calibration = Calibration(header.calibrated_on, *scores)
-        self._model_files = {name: array(name, "uint8") for name in _MODEL_FILES if name in self._arrays}
-        self._held_out = {
-            part: HeldOut(array(f"held_out.{part}", "float32", 2), np.array(labels))
-            for part, labels in header.held_out_labels.items()
-        }
-        (rows, dim), starts = self.cells.vectors.shape, self.cells.starts
-        if not (
-            0 < rows == len(self.entries)
-            and 0 < header.probes < len(starts)
-            and self.cells.centres.shape == (len(starts) - 1, dim)
-            and (starts[0], starts[-1]) == (0, rows)
-            and (np.diff(starts) >= 0).all()
-            and np.isfinite(self.cells.centres).all()
-            and all(part.vectors.shape == (len(part.labels), dim) for part in self._held_out.values())
-        ):
-            raise ValueError("The arrays do not fit each other.")
-
-    def _array(self, name: str, dtype: str, axes: int = 1) -> np.ndarray:
-        if (self._arrays[name].dtype, self._arrays[name].ndim) != (dtype, axes):
-            raise TypeError(name)
-        return self._arrays[name]
+        return beside if not old.exists() and beside.exists() else old
 
     @property
-    def root(self) -> Path:
-        """The photos' folder: where it was or, if it moved along with the index, where it is now."""
-        old = Path(self._header.root)
-        beside = (self.path.resolve().parent / self._header.root_from_index).resolve()
-        return beside if self._header.root and not old.exists() and beside.exists() else old
+    def identity(self) -> tuple[str, str]:
+        """What vectors must share to be compared."""
+        return self.stored.fingerprint, self.header.precision
 
-    def model(self, device: str, precision: Precision) -> Model:
-        def read(name: str) -> bytes:
-            if name not in self._model_files:
-                raise InputError(f"{self.path} is damaged: it has no {name}. {_AGAIN}")
-            self._verifier(name)()
-            return self._model_files[name].tobytes()
+    def model(self, device: str, precision: str | int | None) -> Model:
+        precision, columns = precision or self.header.precision, self.header.columns
+        return Model(self.stored, self.held_out.get, device, precision, lambda: columns)
 
-        settings = lasting_settings(self._header.columns)
-        model = Model(StoredModel(self.path, read), self._held_out.get, device, precision, settings)
-        if model.dim != self.cells.vectors.shape[1]:
-            raise InputError(f"{self.path} is damaged: its model does not fit its vectors.")
-        return model
+    def entry(self, row: int) -> Entry:
+        return self.entries[row] if row < self._first_added else self.added[row - self._first_added]
+
+    def path_of(self, entry: Entry) -> str:
+        if entry.origin == NAME or not self.root:
+            return entry.path
+        return os.path.join(self.root, entry.path.replace("/", os.sep))  # noqa: PTH118 (for speed)
+
+    def rows(self) -> np.ndarray:
+        return np.delete(np.arange(self._first_added + len(self.added)), self.dead)
+
+    def codes(self) -> np.ndarray:
+        """Of each of `rows`."""
+        if not self.archive.records:
+            return self.gallery.codes
+        return np.concatenate([np.delete(self.gallery.codes, self.dead, 0), self._added.codes])
+
+    def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Found:
+        """`queries` are as the codec gives them."""
+        if not self.archive.records:
+            return self.gallery.search(queries, k, exact)
+        k, most = min(k, len(self)), k + len(self.dead)
+        width = min(2 * k, most)
+        while True:
+            scores, rows = self.gallery.search(queries, width, exact)
+            alive = ~np.isin(rows, self.dead)
+            if width == most or (alive.sum(axis=1) >= k).all():
+                break
+            width = min(4 * width, most)
+        more = scan(queries, self._added.vectors, k)
+        scores = np.hstack([np.where(alive, scores, -np.inf), more[0]])
+        best = (-scores).argsort(axis=1, kind="stable")[:, :k]
+        rows = np.hstack([rows, more[1] + self._first_added])
+        return np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1)
+
+    def record(self, paths: set[str], entries: list[Entry], codes: np.ndarray) -> bytes:
+        """What to append, to drop the entries with these `paths` and then add others."""
+        text = json.dumps([sorted(paths), self.entries.rows_of(paths), entries])
+        return text.encode() + b"\n" + codes.tobytes()
+
+    def held(self, paths: set[str]) -> list[str]:
+        """The path of each entry that has one of these."""
+        rows = np.setdiff1d(self.entries.rows_of(paths), self.dead).astype(int).tolist()
+        return [entry.path for entry in (*map(self.entry, rows), *self.added) if entry.path in paths]
+
+    def _unpack(self) -> None:
+        archive, header, get = self.archive, self.header, self.archive.get
+        width = self.stored.card.dim or self.stored.card.width
+        projection = get("projection", "float32", 2) if "projection" in archive else None
+        self.codec = codec = Codec(header.codes, width if projection is None else len(projection), projection)
+        self.gallery: Flat | Inverted
+        if "cells.lists" in archive:
+            arrays = get("cells.starts", "int64"), get("cells.centres", "float32", 2)
+            lists, verify = get("cells.lists", verified=False), partial(archive.verify, "cells.lists")
+            self.gallery = Inverted(codec, lists, *arrays, header.probes, header.recall or 0, verify)
+        else:  # as are format 1's cells, until it is upgraded
+            self.gallery = Flat(
+                codec, get("vectors", codec.dtype, 2, False), partial(archive.verify, "vectors")
+            )
+            if self.gallery.stored[0].nbytes != codec.size:
+                raise ValueError
+        trials = (_trial(archive, f"calibration.{name}") for name in TRIALS)
+        self.calibration = Calibration(header.calibrated_on, header.known_from, *trials, header.confidence)
+        self.held_out = {
+            part: HeldOut(get(f"held_out.{part}", "float32", 2), np.array(labels))
+            for part, labels in header.held_out_labels.items()
+        }
+        if not (
+            0 < len(self.gallery) == len(self.entries)
+            and (projection is None or projection.shape[1] == width + 1)
+            and all(part.vectors.shape == (len(part.labels), width) for part in self.held_out.values())
+        ):
+            raise ValueError
+
+    def _replay(self) -> None:
+        added: dict[str, list[tuple[Entry, np.ndarray]]] = {}
+        self.dropped: set[str] = set()  # paths that were removed or replaced since the file was written
+        dead, codec = set(), self.codec
+        for record in self.archive.records:
+            text, _, content = record.partition(b"\n")
+            paths, rows, entries = json.loads(text)
+            dead.update(rows)
+            self.dropped.update(paths)
+            for path in paths:
+                added.pop(path, None)
+            for entry, code in zip(
+                entries, np.frombuffer(content, np.uint8).reshape(-1, codec.size), strict=True
+            ):
+                added.setdefault(entry[0], []).append((entry_of(*entry), code))
+        pairs = [pair for each in added.values() for pair in each]
+        self.added, self._first_added = [entry for entry, _ in pairs], len(self.gallery)
+        codes = np.array([code for _, code in pairs], np.uint8).reshape(-1, codec.size)
+        self._added, self.dead = Flat(codec, codes.view(codec.dtype)), np.array(sorted(dead), np.int64)
+        if not (len(self) and ((self.dead >= 0) & (self.dead < len(self.gallery))).all()):
+            raise ValueError
 
 
-def write_index(
-    path: Path,
-    model: Model,
-    cells: Cells,
-    entries: Entries,
-    calibration: Calibration,
-    root: Path | None,
-    mounts: list[str],
-) -> None:
-    held_out = {part: photos for part in ("val", "test") if (photos := model.held_out(part))}
-    header = _Header(
-        FORMAT,
-        str(root or ""),
-        os.path.relpath(root, path.parent) if root and root.drive == path.drive else "",
-        mounts,
-        cells.probes,
-        cells.recall,
-        calibration.source,
-        {part: photos.labels.tolist() for part, photos in held_out.items()},
-        model.data_settings,
-    )
-    arrays = {
-        "vectors": cells.vectors,
-        "cells.starts": cells.starts,
-        "cells.centres": cells.centres,
-        "entries.text": entries.text,
-        "entries.starts": entries.starts,
-        **{f"calibration.{name}": getattr(calibration, name) for name in _STRANGERS},
-        **{f"held_out.{part}": photos.vectors for part, photos in held_out.items()},
-    }
-    # safetensors writes through a private file of its own, which a kill must not leave lying about.
-    with replacing(path) as scratch, TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-        stored = model.stored
-        card = _as_array(json.dumps(asdict(replace(stored.card, trained_on=stored.lineage))))
-        name, content = (GRAPH, stored.graph()) if stored.card.own else (WEIGHTS, stored.weights())
-        arrays |= {CARD: card, name: np.frombuffer(content, np.uint8)}
-        scratch.touch()
-        text, written = json.dumps(asdict(header)), Path(folder, "index")
-        covered = arrays | {"header": _as_array(text)}
-        arrays |= {f"checksums.{name}": checksums_of(array) for name, array in covered.items()}
-        try:
-            save_file(arrays, written, {_KEY: text})
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from None
-        shutil.copymode(path if path.exists() else scratch, written)
-        written.replace(scratch)
-
-
-def _as_array(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode(), np.uint8)
+def _trial(archive: Archive, name: str) -> np.ndarray:
+    if archive.header["format"] > 1:
+        return archive.get(name, "float32", 2).reshape(-1, 3)
+    best = archive.get(name, "float32") if name in archive else np.empty(0)
+    return np.column_stack([best, np.arange(len(best)), np.zeros(len(best))])

@@ -1,44 +1,58 @@
 """`metriclab.load`."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from metriclab.data.readers.images import lasting_settings
-from metriclab.data.readers.vectors import read_vectors
+from metriclab.data.npz import read_npz
 from metriclab.errors import InputError
-from metriclab.models.precision import Precision
-from metriclab.runs.folder import RunFolder
+from metriclab.runs.backbones import is_backbone
+from metriclab.runs.pretrained import pretrained_model
 from metriclab.runs.stored import StoredModel
+from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.index_file import IndexFile
-from metriclab.serving.model import HeldOut, Model
+from metriclab.serving.model import Model
 
 HELD_OUT = 2000  # photos of a part that calibration uses, and that an index keeps for it
 
 
-def load(run: str | Path, device: str = "auto", precision: Precision = 32) -> Model:
-    """The model of a finished run, or the one inside an index. No code from either is run.
+def load(run: str | Path, device: str = "auto", precision: str | int | None = None) -> Model:
+    """A model to embed with. No code from its files is run.
 
-    In float32, the default, it gives the same embeddings on every machine, up to rounding. `precision="auto"`
-    takes a faster 16-bit type where the hardware has one.
+    Args:
+        run: A finished run's folder, an index, or a backbone's name such as "dinov2_small".
+        device: "cpu", or one such as "cuda:0". "auto" takes a GPU if there is one.
+        precision: 32, which gives the same embeddings on every machine up to rounding; "int8", "bf16" or 16;
+            or "auto" for a 16-bit type where the hardware has one. The default is 32, or an index's own.
     """
     path = Path(run).expanduser().absolute()
     if path.is_file():
         return IndexFile(path).model(device, precision)
+    if is_backbone(run):
+        return Model(pretrained_model(str(run)), device=device, precision=precision or 32)
     if not path.exists():
         raise InputError(f"There is no run folder at {run}.")
-    folder = RunFolder(path)
-    stored = StoredModel.at(path)
-    settings = lasting_settings(folder.config().get("data", {})) if folder.configured else {}
-    return Model(stored, partial(_held_out, folder), device, precision, settings)
+    model = Model(
+        StoredModel.at(path), partial(_held_out, path), device, precision or 32, partial(_data, path)
+    )
+    with suppress(ModuleNotFoundError):  # metriclab-search alone reads no folders, so it needs none
+        _ = model.data_settings  # now, while the run is surely there
+    return model
 
 
-def _held_out(folder: RunFolder, part: str) -> HeldOut | None:
-    if not folder.embeddings_file(part).is_file():
+def _data(run: Path) -> dict[str, Any]:
+    from metriclab.runs.folder import RunFolder
+
+    return RunFolder(run).config().get("data", {}) if RunFolder(run).configured else {}
+
+
+def _held_out(run: Path, part: str) -> HeldOut | None:
+    if not (file := run / f"{part}.npz").is_file():
         return None
-    samples = read_vectors(folder.embeddings_file(part))
-    samples = samples.take(slice(None, None, -(-len(samples) // HELD_OUT)))
-    assert samples.vectors is not None
-    lengths = np.linalg.norm(samples.vectors, axis=1, keepdims=True)  # an own head's need not be 1
-    return HeldOut(samples.vectors / lengths.clip(1e-30), samples.labels)
+    vectors, labels = read_npz(file, ("embeddings", "labels")).values()
+    rows = slice(None, None, -(-len(labels) // HELD_OUT))
+    lengths = np.linalg.norm(vectors[rows], axis=1, keepdims=True)  # an own head's need not be 1
+    return HeldOut((vectors[rows] / lengths.clip(1e-30)).astype(np.float32), labels[rows].astype(str))

@@ -4,29 +4,47 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from metriclab.data.decoding import Picture, decode_bytes, open_image, to_rgb
+from metriclab.data.decoding import Box, Picture, decode_bytes, open_image, to_rgb
 from metriclab.data.depth import keeping_contrast, scaled
-from metriclab.data.readers.images import Columns, read_images
-from metriclab.data.table_files import TABLE_SUFFIXES
 from metriclab.errors import InputError
 
+if TYPE_CHECKING:
+    from metriclab.serving.model import Model
+
+Buffer = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
+TABLES = (
+    ".csv",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    ".pq",
+    ".tsv",
+)  # as the table reader has them, which takes long to import
 
 
 class Photo(NamedTuple):
     name: str  # the path as given, or the place among those given
     open: Callable[[], Image.Image]
+    is_file: bool = False
+    named: bool = True  # by more than its place
+    label: str = ""  # by its folder or table
+    box: Box | None = None
 
 
-def as_photos(given: Any, columns: Columns | None = None) -> list[Photo]:
-    """One or many paths, bytes, PIL images, arrays or tensors. A folder or CSV stands for its images."""
+def as_photos(given: Any, model: "Model | None" = None) -> list[Photo]:
+    """One or many paths, bytes, open files, PIL images, arrays or tensors.
+
+    A folder or CSV stands for its images, and is read as the `model`'s training data was.
+    """
     items = [given] if _is_one(given) else given
-    return [photo for place, item in enumerate(items) for photo in _photos(item, f"image {place}", columns)]
+    return [photo for place, item in enumerate(items) for photo in _photos(item, f"image {place}", model)]
 
 
 def _is_one(given: Any) -> bool:
@@ -34,24 +52,34 @@ def _is_one(given: Any) -> bool:
         return False
     if len(shape := list(getattr(given, "shape", []))) > 1:
         return len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNELS or shape[2] in _CHANNELS))
-    return isinstance(given, str | bytes) or not isinstance(given, Iterable)
+    return (
+        isinstance(given, str | Buffer | Photo) or hasattr(given, "read") or not isinstance(given, Iterable)
+    )
 
 
-def _photos(item: Any, name: str, columns: Columns | None) -> Iterator[Photo]:
+def _photos(item: Any, name: str, model: "Model | None") -> Iterator[Photo]:
+    if hasattr(item, "read"):
+        item = _contents(item, name)
     if isinstance(item, Photo):
         yield item
     elif isinstance(item, str | os.PathLike):
         if not os.fspath(item):
             raise InputError(f"The path of {name} is empty.")
         path = Path(item).expanduser()
-        if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES:
-            samples = read_images(path, columns)
-            for row, file in enumerate(samples.paths.tolist()):
-                yield Photo(str(samples.root / file), partial(samples.image, row))
+        if path.is_dir() or path.suffix.lower() in TABLES:
+            from metriclab.data.readers.images import read_images
+
+            samples = read_images(path, model.data_settings if model else None)
+            for row, (file, label) in enumerate(
+                zip(samples.paths.tolist(), samples.labels.tolist(), strict=True)
+            ):
+                yield Photo(
+                    str(samples.root / file), partial(samples.image, row), True, True, label, samples.box(row)
+                )
         else:
-            yield Photo(str(item), partial(open_image, path))
-    elif isinstance(item, bytes):
-        yield Photo(name, partial(decode_bytes, item, name))
+            yield Photo(str(item), partial(open_image, path), is_file=True)
+    elif isinstance(item, Buffer):
+        yield Photo(name, partial(decode_bytes, bytes(item), name), named=False)
     elif isinstance(item, Image.Image):
         if not item.width * item.height:
             raise InputError(f"There are no pixels in {name}.")
@@ -59,11 +87,28 @@ def _photos(item: Any, name: str, columns: Columns | None) -> Iterator[Photo]:
             image = to_rgb(item)  # now, since two threads must not load one image
         except OSError as error:
             raise InputError(f"Cannot decode {name}: {error}.") from error
-        yield Photo(name, lambda: image)
+        yield Photo(name, lambda: image, named=False)
     elif hasattr(item, "shape"):
-        yield Photo(name, partial(_from_array, item, name))
+        yield Photo(name, partial(_from_array, item, name), named=False)
     else:
-        raise InputError(f"Give paths, bytes, PIL images or arrays; {name} is of type {type(item).__name__}.")
+        raise InputError(
+            f"Give paths, bytes, files, PIL images or arrays; {name} is of type {type(item).__name__}."
+        )
+
+
+def _contents(file: Any, name: str) -> bytes:
+    """All of an open file. A framework, or an earlier search, may have read some of it already."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        content = file.read()
+    except ValueError:  # it is closed, or open as text
+        content = None
+    if not isinstance(content, bytes):
+        raise InputError(
+            f"Cannot read the bytes of {name}. Give a file that is open in binary mode, or its bytes."
+        )
+    return content
 
 
 def _from_array(values: Any, name: str) -> Image.Image:

@@ -77,8 +77,8 @@ def _tile(
 
 
 @cache
-def _font() -> ImageFont.FreeTypeFont:
+def _font() -> Any:
     # Pillow's own font has no accented letters. Importing matplotlib to ask for its folder would be slow.
-    package = find_spec("matplotlib")
-    assert package and package.origin
+    if not ((package := find_spec("matplotlib")) and package.origin):  # as in metriclab-search
+        return ImageFont.load_default(12)
     return ImageFont.truetype(Path(package.origin).with_name("mpl-data") / "fonts/ttf/DejaVuSans.ttf", 12)

@@ -4,7 +4,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from metriclab.data.decoding import Box, BrokenImage
 from metriclab.data.samples import Samples
 from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.evaluation.blocks import blocks
-from metriclab.serving.entries import Entry
+from metriclab.serving.entries import SOURCE, Entry
 from metriclab.serving.model import Model, unusable
+from metriclab.serving.work import Work
+from metriclab.serving.writing import Contents
 
 _Content = tuple[str, Box | None]
 _EDITED = "changed while it was being read"
@@ -24,18 +26,16 @@ _ATTEMPTS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
-    entries: list[Entry]
-    vectors: np.ndarray
+class Synchronised:
+    contents: Contents
     embedded: int = 0
     skipped: tuple[str, ...] = ()  # each photo that cannot be used, and why
     unreachable: tuple[str, ...] = ()  # the paths of those that are kept although they could not be read
-    mounts: tuple[str, ...] = ()  # the folders above the photos where a drive is mounted
 
 
-def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> Contents:
+def synchronise(model: Model, samples: Samples, old: Contents, prune: bool, work: Work) -> Synchronised:
     """What the index should hold now. A vector is known by its photo's bytes and box, whatever its name."""
-    listed, known, vectors, reasons = _embed_new(model, samples, old)
+    listed, known, codes, reasons = _embed_new(model, samples, old, work)
     held = [(entry, known[entry.content]) for entry in listed if entry.content in known]
     problems = [
         (entry.path, reasons.get(entry.content) or _why_unread(samples.root / entry.path))
@@ -53,14 +53,16 @@ def synchronise(model: Model, samples: Samples, old: Contents, prune: bool) -> C
     above = {str(folder) for home in homes for folder in (home, *home.parents)}
     mounts = [folder for folder in above if os.path.ismount(folder) or (away and folder in old.mounts)]
     skipped = tuple(f"{path}: {reason}" for path, reason in problems if path not in kept)
-    embedded = len({row for row in rows if row >= len(old.entries)})
-    return Contents(list(entries), vectors[list(rows)], embedded, skipped, tuple(kept), tuple(sorted(mounts)))
+    contents = replace(
+        old, entries=list(entries), codes=codes[list(rows)], root=samples.root, mounts=tuple(sorted(mounts))
+    )
+    return Synchronised(contents, work.done, skipped, tuple(kept))
 
 
 def _embed_new(
-    model: Model, samples: Samples, old: Contents
+    model: Model, samples: Samples, old: Contents, work: Work
 ) -> tuple[list[Entry], dict[_Content, int], np.ndarray, dict[_Content, str]]:
-    """The source's entries, each content's row among the vectors, those, and why other contents have none."""
+    """The source's entries, each content's row among the codes, those, and why other contents have none."""
 
     def image(row: int) -> Image:
         """The photo, unless its bytes are no longer those that its vector would be filed under."""
@@ -72,17 +74,24 @@ def _embed_new(
         raise BrokenImage(f"{file}: {_EDITED}")
 
     known = {entry.content: row for row, entry in enumerate(old.entries) if entry.digest}
-    listed, vectors = old.entries, old.vectors
+    known |= {
+        content: len(old.codes) + at for at, content in enumerate(work.contents) if content not in known
+    }
+    listed, codes = old.entries, np.concatenate([old.codes, old.codec.encode(work.vectors)])
+
+    def keep(row: int, vector: np.ndarray) -> None:
+        work.keep(listed[row].content, vector)
+
     for _ in range(_ATTEMPTS):
         listed = _survey(samples, listed)
         new = {e.content: row for row, e in enumerate(listed) if e.digest and e.content not in known}
-        fresh, broken = model.embed_rows(image, np.array(list(new.values())), skip_broken=True)
+        fresh, broken = model.embed_rows(image, np.array(list(new.values())), True, keep)
         reasons = {key: broken[row].rpartition(": ")[2] for key, row in new.items() if row in broken}
-        known |= {key: len(vectors) + place for place, key in enumerate(new) if key not in reasons}
-        vectors = np.concatenate([vectors, fresh])
+        known |= {key: len(codes) + place for place, key in enumerate(new) if key not in reasons}
+        codes = np.concatenate([codes, old.codec.encode(fresh)])
         if _EDITED not in reasons.values():
             break
-    return listed, known, vectors, reasons
+    return listed, known, codes, reasons
 
 
 def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
@@ -124,7 +133,8 @@ def _away(
     return [
         (entry, row)
         for row, entry in enumerate(old.entries)
-        if entry.path not in read
+        if entry.origin == SOURCE
+        and entry.path not in read
         and (entry.path in unread or row not in found)
         and (
             is_cut_off(root / entry.path)

@@ -1,27 +1,29 @@
 """Make an index, or bring one up to date."""
 
-import glob
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
 from metriclab.ranges import require_count
-from metriclab.serving.calibration import calibrate
-from metriclab.serving.embeddings import Embeddings, is_npz
-from metriclab.serving.entries import Entries, Entry
-from metriclab.serving.index_file import INDEX, IndexFile, write_index
+from metriclab.serving.clustering import EXACT_UP_TO
+from metriclab.serving.codes import Codec, checked_dim
+from metriclab.serving.costs import cost_in_words
+from metriclab.serving.embeddings import Embeddings, HeldOut, is_npz
+from metriclab.serving.entries import FILE, SOURCE, Entry, path_under
+from metriclab.serving.index_file import INDEX, IndexFile
+from metriclab.serving.int8 import cost_of_int8
 from metriclab.serving.model import Model
-from metriclab.serving.partition import EXACT_UP_TO, partition
-from metriclab.serving.source import Contents, synchronise
+from metriclab.serving.work import work_for
+from metriclab.serving.writing import Contents, sole_writer, write_index
 
+if TYPE_CHECKING:
+    from metriclab.data.samples import Samples
+
+_MEASURED = 2000  # of the index's own photos, that a cost is measured on if the run has no held-out ones
 _FREELY_DROPPED = 20  # more, if they are over half of the index, look like a mistake
 
 
@@ -38,75 +40,141 @@ class Changes:
 
 def update_index(
     model: Model,
-    images: str | Path | Samples | Embeddings,
+    images: "str | Path | Samples | Embeddings",
     path: str | Path,
     *,
     rebuild: bool = False,
     prune: bool = False,
     exact_up_to: int = EXACT_UP_TO,
+    dim: int | None = None,
+    codes: str | None = None,
 ) -> Changes:
-    """Make the index at `path` hold exactly `images`. Whatever happens, it is the old one or the new one.
+    """Make the index at `path` mirror `images`. Whatever happens, it is the old one or the new one.
+
+    What `Index.add` and `Index.remove` did stays so.
 
     Args:
         images: A folder or CSV of photos, what `model.read` gave, or the model's `Embeddings` or their file.
         rebuild: Start afresh, even if the index at `path` is damaged or another model's.
         prune: Drop photos even if they are only out of reach, or are most of the index.
         exact_up_to: A gallery of more photos is searched approximately.
+        dim: Keep only this many dimensions, by PCA. The default is all, or what the index has.
+        codes: How each is stored: "float32", "int8" or "binary". The default is the index's, or float32.
     """
+    from metriclab.serving.source import Synchronised, synchronise
+
     require_count("exact_up_to", exact_up_to, 0)
+    checked_dim(model.dim, dim, codes or "float32")
     path = output_file(path, INDEX)
-    with _sole_writer(path):
-        stored = None if rebuild else _open_for(model, path)
-        old = Contents([], np.empty((0, model.dim), np.float32))
+    with sole_writer(path):
+        stored = None if rebuild or not (path.exists() and path.stat().st_size) else IndexFile(path)
+        old = Contents(Codec("float32", model.dim), [], np.empty((0, model.dim), np.float32))
         if stored:
-            old = Contents(list(stored.entries), stored.cells.vectors, mounts=tuple(stored.mounts))
-        new, root = _contents(model, images, old, prune)
-        if not prune:
-            _refuse_great_loss(old, new, path)
-        cells, order = partition(new.vectors, exact_up_to, stored.cells if stored else None)
-        entries = [new.entries[row] for row in order.tolist()]
-        labels = np.array([entry.label for entry in entries])
-        calibration = calibrate(cells, labels, model.held_out("val"), model.held_out("test"))
-        write_index(path, model, cells, Entries.of(entries), calibration, root, list(new.mounts))
-    return _changes(old, new)
+            model, old = _model_for(stored, model, dim, codes), Contents.of(stored)
+        source = _source(model, images)
+        root = None if isinstance(source, Embeddings) else source.root
+        old = _rebased(old, root)
+        rows = _not_removed(source.paths, old)
+        with work_for(path, model) as work:
+            if isinstance(source, Embeddings):
+                entries = list(map(Entry, source.paths[rows].tolist(), source.labels[rows].tolist()))
+                vectors = old.codec.encode(model.require_own(source)[rows])
+                found = Synchronised(replace(old, entries=entries, codes=vectors, root=None, mounts=()))
+            else:
+                found = synchronise(model, source.take(rows), old, prune, work)
+            new = replace(_with_added(found.contents, old), columns=model.data_settings)
+            if not prune:
+                _refuse_great_loss(old, new, path)
+            counts = _counts(old, new)
+            if model.precision == "int8" and not stored:
+                new = replace(
+                    new, costs=(cost_of_int8(model, None if isinstance(source, Embeddings) else source),)
+                )
+            if new.codec.is_whole:
+                new = _compressed(new, model, dim, codes or "float32")
+            write_index(path, model, new, exact_up_to, stored)
+    return Changes(*counts, found.embedded, found.skipped, found.unreachable)
 
 
-@contextmanager
-def _sole_writer(path: Path) -> Iterator[None]:
-    try:
-        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=1)
-    except Timeout:
-        raise InputError(f"Another process is updating {path}. Try again when it has finished.") from None
-    with held:  # the system drops the lock if its holder dies
-        for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        yield
-
-
-def _open_for(model: Model, path: Path) -> IndexFile | None:
-    if not path.exists() or not path.stat().st_size:
-        return None
-    stored = IndexFile(path)
-    stored.verify()
-    if stored.model("cpu", 32).fingerprint != model.fingerprint:
+def _model_for(stored: IndexFile, model: Model, dim: int | None, codes: str | None) -> Model:
+    """What to update `stored` with. One in int8 goes on with its own graph."""
+    codec, again = stored.codec, "Choose another output, or embed everything again with --rebuild."
+    if stored.stored.fingerprint != model.fingerprint:
         raise InputError(
-            f"{path} holds vectors from another model, which cannot be compared with this one's. "
-            "Choose another output, or embed everything again with --rebuild."
+            f"{stored.path} holds vectors from another model, not comparable with this one's. {again}"
         )
-    return stored
+    if not codec.is_whole and (dim or codec.dim, codes or codec.codes) != (codec.dim, codec.codes):
+        raise InputError(f"{stored.path} holds only {codec}, from which no other form can be made. {again}")
+    if stored.header.precision == "int8":
+        own = stored.model("cpu", "int8")
+        own.data_settings = model.data_settings
+        return own
+    if model.precision == "int8":
+        raise InputError(f"{stored.path} was not embedded in int8. {again}")
+    return model
 
 
-def _contents(
-    model: Model, images: str | Path | Samples | Embeddings, old: Contents, prune: bool
-) -> tuple[Contents, Path | None]:
-    if not isinstance(images, Samples | Embeddings):
+def _source(model: Model, images: "str | Path | Samples | Embeddings") -> "Samples | Embeddings":
+    if isinstance(images, str | Path):
         images = model.embeddings_in(images) if is_npz(images) else model.read(images)
-    if isinstance(images, Samples):
-        if images.vectors is None:
-            return synchronise(model, images, old, prune), images.root
-        images = model.embed_collection(images)
-    entries = list(map(Entry, images.paths.tolist(), images.labels.tolist()))
-    return Contents(entries, model.require_own(images)), None
+    if isinstance(images, Embeddings) or images.vectors is None:
+        return images
+    return model.embed_collection(images)
+
+
+def _rebased(old: Contents, root: Path | None) -> Contents:
+    """`old`, with the paths of what was added or removed as a source under another `root` would give them."""
+    if old.root == root or not (old.root is None or old.root.exists()):
+        return old
+
+    def moved(path: str) -> str:
+        return path_under(root, old.root / path) if old.root or Path(path).is_absolute() else path
+
+    entries = [e._replace(path=moved(e.path)) if e.origin == FILE else e for e in old.entries]
+    return replace(old, entries=entries, removed=old.removed | set(map(moved, old.removed)))
+
+
+def _not_removed(paths: np.ndarray, old: Contents) -> np.ndarray | slice:
+    if not old.removed:
+        return slice(None)
+    if not (rows := np.flatnonzero([path not in old.removed for path in paths.tolist()])).size:
+        raise InputError(
+            "Every photo of the source was removed from this index. --rebuild takes them in again."
+        )
+    return rows
+
+
+def _with_added(new: Contents, old: Contents) -> Contents:
+    """What was added stays. If the source lists it too, it follows its file, and keeps its label."""
+    if not (added := {(e.path, e.box): row for row, e in enumerate(old.entries) if e.origin != SOURCE}):
+        return new
+    entries = list(new.entries)
+    for at, entry in enumerate(entries):
+        if (row := added.pop((entry.path, entry.box), None)) is not None:
+            entries[at] = entry._replace(
+                label=old.entries[row].label or entry.label, origin=old.entries[row].origin
+            )
+    entries += [old.entries[row] for row in added.values()]
+    return replace(new, entries=entries, codes=np.concatenate([new.codes, old.codes[list(added.values())]]))
+
+
+def _compressed(whole: Contents, model: Model, dim: int | None, codes: str) -> Contents:
+    """A few photos would choose the dimensions badly for those to come, so the run's test photos help."""
+    from metriclab.data.samples import encode, sample_of
+
+    test, vectors = model.held_out("test"), whole.codes
+    few = len(vectors) < _MEASURED
+    codec = Codec.fit(np.concatenate([vectors, test.vectors]) if test and few else vectors, dim, codes)
+    if codec.is_whole:
+        return whole
+    photos, source = model.held_out("val") or test, "held-out photos"
+    if not photos:
+        labels = np.array([entry.label for entry in whole.entries])
+        rows = sample_of(encode(labels)[1], _MEASURED, per_turn=20)
+        photos, source = HeldOut(vectors[rows], labels[rows]), "of the index's photos"
+    sides = codec.query(photos.vectors), codec.decode(codec.encode(photos.vectors))
+    cost = cost_in_words(str(codec), photos.vectors, *sides, photos.labels, source)
+    return replace(whole, codec=codec, codes=codec.encode(vectors), costs=(*whole.costs, cost))
 
 
 def _refuse_great_loss(old: Contents, new: Contents, path: Path) -> None:
@@ -119,15 +187,16 @@ def _refuse_great_loss(old: Contents, new: Contents, path: Path) -> None:
         )
 
 
-def _changes(old: Contents, new: Contents) -> Changes:
+def _counts(old: Contents, new: Contents) -> tuple[int, int, int, int]:
+    """Added, changed, removed and unchanged."""
     before = {(entry.path, entry.box): row for row, entry in enumerate(old.entries)}
     pairs = [(row, before.get((entry.path, entry.box))) for row, entry in enumerate(new.entries)]
     stayed = [(row, was) for row, was in pairs if was is not None]
     unchanged = sum(
         new.entries[row].label == old.entries[was].label
-        and new.vectors[row].tobytes() == old.vectors[was].tobytes()
+        and new.codes[row].tobytes() == old.codes[was].tobytes()
         for row, was in stayed
     )
     removed = len(before) - len({was for _, was in stayed})
     added, changed = len(pairs) - len(stayed), len(stayed) - unchanged
-    return Changes(added, changed, removed, unchanged, new.embedded, new.skipped, new.unreachable)
+    return added, changed, removed, unchanged

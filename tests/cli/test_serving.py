@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 
@@ -79,14 +80,19 @@ def test_search_prints_json_or_text(call):
     printed = call("search shop.index photos/007/0.png photos/008 -k 2 --json --picture out/found.jpg")
     results = json.loads(printed.out)
     assert [result["label"] for result in results] == ["007"] + ["008"] * 5
-    assert list(results[0]) == ["query", "label", "matches"] and results[0]["query"] == "photos/007/0.png"
+    assert (
+        list(results[0]) == ["query", "label", "matches", "nearest", "confidence"]
+        and results[0]["query"] == "photos/007/0.png"
+    )
     best, _ = results[0]["matches"]
     assert list(best) == ["path", "label", "similarity"] and best["similarity"] == pytest.approx(1)
     assert "5% false matches on 20 validation photos" in printed.err and "on test classes" in printed.err
     assert Image.open("out/found.jpg").format == "JPEG"
 
     Image.new("RGB", (30, 30), "grey").save("grey.png")
-    assert call("search shop.index grey.png --threshold 0.999").out.startswith("grey.png: no match\n")
+    assert call("search shop.index grey.png --threshold 0.999").out.startswith(
+        "grey.png: no match; nearest is 0"
+    )
     assert json.loads(call("search shop.index grey.png --threshold 0.999 --json").out)[0]["label"] is None
 
 
@@ -102,6 +108,49 @@ def test_index_reports_changes_duplicates_and_suspects(call):
     assert "copy.png  002, among 001" in call("index shop.index --duplicates --suspects 1").out
 
 
+def test_cheaper_forms_print_their_cost_and_are_remembered(call):
+    printed = call("index run photos -o small.index --precision int8 --dim 16 --codes int8").out
+    assert (
+        "With int8, on 20 held-out photos" in printed
+        and "With 16 dimensions in int8, on 20 held-out" in printed
+    )
+    assert "20 validation photos" in printed
+    draw(Path("photos/new/0.png"), 99, 0)
+    assert "151 photos as 16 dimensions in int8" in call("index run photos -o small.index").out
+    (result,) = json.loads(call("search small.index photos/new/0.png --json").out)
+    assert result["matches"][0]["similarity"] == pytest.approx(1, abs=0.01) and result["nearest"] == "new"
+    assert "--rebuild" in call("index run photos -o small.index --dim 32", code=2).err
+    assert "--rebuild" in call("index run photos -o shop.index --precision int8", code=2).err
+    assert "calibrated in int8" in call("search small.index photos/001 --precision 32", code=2).err
+    assert "0 embedded" in call("index run photos/001 -o shop.index --prune --codes binary").out
+
+    assert "MAP@R goes from" in call("embed run photos -o int8.npz --precision int8").err
+    call("embed run photos -o whole.npz")
+    quantised, whole = (np.load(name)["embeddings"] for name in ("int8.npz", "whole.npz"))
+    assert 0.95 < np.vecdot(quantised, whole).mean() < 0.999999
+    assert "MAP@R goes from" in call("export run -o int8.onnx --precision int8").err
+    assert b"QuantizeLinear" in Path("int8.onnx").read_bytes()
+
+
+def test_a_backbones_name_stands_for_its_untrained_model(call):
+    assert "5 added" in call("index tiny photos/001 -o plain.index").out
+    assert "Exporting" not in call("embed tiny photos -o plain.npz").err
+    results = json.loads(call("search plain.index plain.npz --json").out)
+    assert results[5]["matches"][0]["path"] == results[5]["query"]
+    assert "of these photos" in call("embed tiny photos -o plain.npz --precision int8").err
+    assert "no run folder" in call("embed timm photos -o plain.npz", code=2).err
+
+
+def test_calibrating_on_queries_lasts_through_updates(call):
+    for label in range(20, 45):
+        for take in (7, 8):
+            draw(Path(f"phone/{label:03}/{take}.png"), label, take)
+    assert "on 50 of your queries" in call("index shop.index --calibrate phone").out
+    threshold = json.loads(call("index run photos -o shop.index --json").out)["threshold"]
+    assert (threshold["false_matches"]["photos"], threshold["false_rejections"]["photos"]) == (30, 20)
+    assert "19 or more labelled" in call("index shop.index --calibrate phone/020", code=2).err
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 def test_odd_file_names_need_no_labels_and_stay_on_their_line(call):
     Path("loose").mkdir()
@@ -114,7 +163,6 @@ def test_odd_file_names_need_no_labels_and_stay_on_their_line(call):
 
 
 def test_export_needs_only_the_index(call):
-    onnxruntime = pytest.importorskip("onnxruntime")
     for _ in range(2):  # the second replaces the first
         assert "Wrote shop.onnx" in call("export shop.index -o shop.onnx").out
     assert onnxruntime.InferenceSession("shop.onnx").get_inputs()[0].shape == ["batch", 3, 32, 32]
@@ -139,6 +187,9 @@ def test_export_needs_only_the_index(call):
         ("search shop.index a.jpg b.jpg", "no photo at a.jpg"),
         ("search shop.index photos/001 -k 0", "k must"),
         ("search shop.index photos/001/0.png --picture photos/001/0.png", "is an input"),
+        ("index run photos -o a.index --dim 9999", "dim must be at most"),
+        ("index run photos -o a.index --dim 12 --codes binary", "multiple of 8"),
+        ("index run photos -o a.index --codes int4", "Unknown codes"),
         ("export run -o shop.index", "must end in .onnx"),
     ],
 )

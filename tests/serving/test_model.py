@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import torch
 from PIL import Image
 
 from metriclab import load
+from metriclab.data.table_files import TABLE_SUFFIXES
 from metriclab.errors import InputError
 from metriclab.models.embedder import Embedder, Head
 from metriclab.runs.model import save_model
 from metriclab.serving import Embeddings, Index, update_index
+from metriclab.serving.photos import TABLES
 
 
 def test_every_form_of_a_photo_gives_the_same(model, photos):
@@ -30,6 +33,8 @@ def test_every_form_of_a_photo_gives_the_same(model, photos):
         pixels / 255,
         pixels.astype(np.uint16) * 257,
         with_alpha,
+        path.read_bytes(),
+        bytearray(path.read_bytes()),
     ]
     forms += [pixels.astype(int), tensor, (tensor / 255).requires_grad_(), (tensor / 255).half()]
     for form in [*forms, pixels[None], tensor[None], np.array([str(path)]), iter([path])]:
@@ -108,6 +113,39 @@ def test_two_files_are_enough_and_nothing_of_training_is_imported(run, model, ph
     np.testing.assert_allclose(json.loads(out), model.embed(photos / "c0/0.png"), atol=1e-5)
 
 
+def test_the_graph_is_made_once_and_agrees_with_pytorch(run, model, photos, tmp_path, monkeypatch, capsys):
+    expected, copy = model.embed(photos), shutil.copytree(run, tmp_path / "copy")
+    (copy / "graph.float32").write_bytes((copy / "graph.float32").read_bytes()[:-9])
+    capsys.readouterr()
+    with monkeypatch.context() as patch:  # a folder that cannot be written to
+        real = Path.open
+
+        def read_only(path, mode="r", *rest, **options):
+            if path.parent == copy and "r" not in mode:
+                raise PermissionError(13, "Permission denied")
+            return real(path, mode, *rest, **options)
+
+        patch.setattr(Path, "open", read_only)
+        for exports in (1, 0):
+            np.testing.assert_allclose(load(copy, "cpu").embed(photos), expected, atol=1e-6)
+            assert capsys.readouterr().err.count("Exporting") == exports
+    pixels = np.stack([model.preprocessing(Image.open(path)) for path in sorted(photos.glob("*/*"))])
+    np.testing.assert_allclose(
+        model.network(torch.tensor(pixels).permute(0, 3, 1, 2)).detach(), expected, atol=1e-4
+    )
+    assert 0.9 < np.vecdot(load(run, "cpu", "bf16").embed(photos), expected).min() < 1
+
+
+def test_a_network_that_cannot_be_exported_runs_in_pytorch(makers, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.onnx.export", lambda *args, **options: 1 / 0)
+    update_index(load(makers.make_run(tmp_path / "run", held_out=False)), photos, tmp_path / "index")
+    assert Index(tmp_path / "index").search(photos / "c2/1.png")[0].nearest == "c2"
+
+
+def test_the_tables_that_stand_for_photos_are_the_readers():
+    assert set(TABLES) == set(TABLE_SUFFIXES)
+
+
 def test_the_fingerprint_follows_weights_and_preprocessing(run, model, makers, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     assert load(copy).fingerprint == model.fingerprint
@@ -146,7 +184,7 @@ def test_wrong_arguments_of_load(run, tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_an_index_from_the_gpu_serves_on_the_cpu(run, model, photos, tmp_path):
     on_gpu = load(run)
-    assert on_gpu.device.type == "cuda" and on_gpu.fingerprint == model.fingerprint
+    assert on_gpu.device == "cuda" and on_gpu.fingerprint == model.fingerprint
     assert np.vecdot(on_gpu.embed(photos), model.embed(photos)).min() > 0.99
     update_index(on_gpu, photos, tmp_path / "index")
     assert update_index(model, photos, tmp_path / "index").embedded == 0

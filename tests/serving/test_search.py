@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 from metriclab.errors import InputError
 from metriclab.evaluation import nearest
 from metriclab.serving import Embeddings, Index, Match, Model, Result, save_picture, update_index
-from metriclab.serving.model import HeldOut
+from metriclab.serving.embeddings import HeldOut
 
 
 @pytest.fixture
@@ -32,7 +33,9 @@ def test_the_ranking_is_the_evaluators_ties_included(build, tagged, makers, k, e
     results = build(vectors, labels).search(tagged(queries, [""] * len(queries)), np.int64(k), exact=exact)
     scores, rows = nearest(queries, vectors, k)
     np.testing.assert_array_equal(rows_of(results), rows)
-    np.testing.assert_array_equal([[match.similarity for match in r.matches] for r in results], scores)
+    np.testing.assert_allclose(
+        [[match.similarity for match in r.matches] for r in results], scores, atol=1e-7
+    )
 
 
 def test_an_approximate_index_has_the_recall_that_it_states(build, tagged, makers):
@@ -95,6 +98,64 @@ def test_the_rate_holds_among_things_more_alike_than_the_validation_classes(mode
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     results = build(vectors[:600], labels[:600], calibrated).search(tagged(vectors[600:], labels[600:]), 1)
     assert 0.02 < np.mean([result.label is not None for result in results]) < 0.09
+
+
+def test_a_rate_that_is_clearly_too_high_on_test_classes_raises_the_threshold(model, build, makers):
+    def leaning(classes, lean, seed):
+        vectors, labels = makers.clustered(classes, 2, seed=seed)
+        vectors[:, 0] += lean
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True), labels
+
+    parts = {"val": HeldOut(*leaning(200, 0, 1)), "test": HeldOut(*leaning(200, 1, 2))}
+    threshold = build(leaning(200, 1, 3)[0], [""] * 400, Model(model.stored, parts.get, "cpu")).threshold()
+    assert threshold.raised_from > 0.3 and 0.03 < threshold.test_rate <= 0.05 and "raised" in str(threshold)
+
+
+@pytest.mark.parametrize("own_queries", [False, True])
+def test_both_errors_and_the_confidence_are_as_stated(build, tagged, makers, own_queries):
+    vectors, labels = makers.clustered(600, 10, noise=0.9)
+    row, known = np.arange(6000), np.arange(6000) < 3000
+    indexed = known & (row % 10 < 4)
+    if own_queries:  # worse photos than the index's
+        vectors[~indexed] += np.random.default_rng(1).normal(0, 0.08, (4800, 32))
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    index, asked = build(vectors[indexed], labels[indexed]), row % 10 >= 7
+    if own_queries:
+        index.calibrate(tagged(vectors[(tried := np.isin(row % 10, (4, 5, 6)))], labels[tried]))
+    results, stated = index.search(vectors[asked], 1), index.threshold()
+    refused, known = np.array([result.label is None for result in results]), known[asked]
+    assert 1 - refused[~known].mean() == pytest.approx(0.05, abs=0.03)
+    assert stated.false_matches.low < stated.false_matches.value < stated.false_matches.high
+    assert refused[known].mean() == pytest.approx(stated.false_rejections.value, abs=0.08)
+    right = np.array([result.nearest for result in results]) == labels[asked]
+    confidence = np.array([result.confidence for result in results])
+    for third in np.array_split(confidence.argsort(), 3):
+        assert confidence[third].mean() == pytest.approx(right[third].mean(), abs=0.08)
+
+
+@pytest.mark.parametrize(("codes", "dim"), [("float32", 16), ("int8", None), ("int8", 16), ("binary", None)])
+def test_smaller_codes_find_the_same_things_exactly_or_approximately(build, makers, codes, dim):
+    vectors, labels = makers.clustered(300, 5, noise=0.15)
+    gallery = np.arange(1500) % 5 > 0
+    best = []
+    for exact_up_to in (10**6, 0):
+        index = build(vectors[gallery], labels[gallery], exact_up_to=exact_up_to, dim=dim, codes=codes)
+        results = index.search(vectors[~gallery], 1)
+        assert np.mean([result.nearest for result in results] == labels[~gallery]) > 0.97
+        assert np.mean([result.label is None for result in results]) < 0.15 and "MAP@R" in index.costs[0]
+        best.append([result.matches[0].similarity for result in results])
+    assert np.isclose(*best, atol=1e-5).mean() > 0.97
+
+
+def test_on_macos_faiss_is_not_loaded_beside_torch(build, makers, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.delitem(sys.modules, "faiss", raising=False)
+    vectors, labels = makers.clustered(300, 4)
+    index = build(vectors, labels, exact_up_to=0)
+    assert index.search(vectors[7])[0].matches[0].path == "7" and index.recall is None
+    assert "torch" in sys.modules and "faiss" not in sys.modules
+    monkeypatch.undo()
+    assert index.recall > 0.9
 
 
 def test_with_no_validation_part(model, build, tagged, makers):

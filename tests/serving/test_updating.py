@@ -174,13 +174,28 @@ def test_a_kill_while_writing_leaves_the_old_index_and_the_next_run_tidies_up(ru
     before = path.read_bytes()
     shutil.rmtree(photos / "c1")
     code = """import os, sys
-from metriclab.serving import index_file, load, update_index
-index_file.save_file = lambda arrays, path, metadata: (path.write_text("half"), os._exit(9))
+from metriclab.serving import load, update_index
+os.fsync = lambda file: os._exit(9)
 update_index(load(sys.argv[1], "cpu"), *sys.argv[2:])"""
     assert subprocess.run([sys.executable, "-c", code, run, photos, path]).returncode == 9
     assert path.read_bytes() == before and list(path.parent.glob("*.partial"))
     assert update_index(model, photos, path).removed == 4
     assert not list(path.parent.glob("*.partial"))
+
+
+def test_a_killed_update_keeps_what_it_had_embedded(run, model, photos, path):
+    code = """import os, sys
+from metriclab.data.samples import Samples
+from metriclab.serving import load, update_index
+Samples.image = lambda self, row, real=Samples.image: os._exit(9) if row == 20 else real(self, row)
+update_index(load(sys.argv[1], "cpu"), *sys.argv[2:])"""
+    again = path.with_name("again.index")
+    assert subprocess.run([sys.executable, "-c", code, run, photos, again]).returncode == 9
+    with path.with_name(".again.index.work").open("ab") as file:
+        file.write(b"half a record")
+    assert counts(update_index(model, photos, again)) == (24, 0, 0, 8)
+    assert ranking(again, photos / "c0")[0] == ranking(path, photos / "c0")[0]
+    assert not list(path.parent.glob("*.work"))
 
 
 def test_everything_can_move_and_the_index_stands_in_for_the_run(photos, path, tmp_path):
@@ -204,7 +219,7 @@ def test_the_file_has_the_usual_permissions_or_keeps_its_own(model, photos, path
 def test_a_large_index_keeps_its_cells_through_a_small_update(model, tagged, makers, tmp_path):
     vectors, labels = makers.clustered(200, 10)
     update_index(model, tagged(vectors[:1900], labels[:1900]), tmp_path / "index", exact_up_to=0)
-    centres = Index(tmp_path / "index")._cells.centres
+    centres = Index(tmp_path / "index")._file.gallery.centres
     assert counts(update_index(model, tagged(vectors, labels), tmp_path / "index", exact_up_to=0)) == (
         100,
         0,
@@ -212,7 +227,7 @@ def test_a_large_index_keeps_its_cells_through_a_small_update(model, tagged, mak
         0,
     )
     index = Index(tmp_path / "index", "cpu")
-    np.testing.assert_array_equal(index._cells.centres, centres)
+    np.testing.assert_array_equal(index._file.gallery.centres, centres)
     assert [result.label for result in index.search(tagged(vectors, labels), 1)] == list(labels)
 
 

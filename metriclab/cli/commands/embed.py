@@ -10,7 +10,7 @@ Writes `embeddings` (float32, of length 1), `labels` and `paths`, which `metricl
 import argparse
 
 from metriclab.cli.paths import require_model
-from metriclab.cli.serving import add_hardware_arguments, listing
+from metriclab.cli.serving import RUN, add_hardware_arguments, listing
 from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
@@ -18,7 +18,7 @@ from metriclab.outputs import output_file
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="RUN", help="a finished run's folder, or an index")
+    add("model", metavar="RUN", help=RUN)
     add_source_arguments(parser)
     add("-o", "--output", required=True, metavar="OUT.npz", help="gets embeddings, labels and paths")
     add("--skip-broken", action="store_true", help="leave out images that cannot be read, and name them")
@@ -33,11 +33,16 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.console import say
     from metriclab.serving import load
     from metriclab.serving.embeddings import EMBEDDINGS
+    from metriclab.serving.int8 import cost_of_int8
 
     output = output_file(args.output, EMBEDDINGS, [source.root])
     model = load(args.model, args.device, args.precision)
-    embeddings = model.embed_collection(source.read(model), args.skip_broken or source.skips_broken)
+    embeddings = model.embed_collection(
+        samples := source.read(model), args.skip_broken or source.skips_broken
+    )
     embeddings.save(output)
+    if model.precision == "int8":
+        say(cost_of_int8(model, samples))
     if embeddings.skipped:
         say(listing(f"Skipped {len(embeddings.skipped):,}:", embeddings.skipped))
     print(f"Wrote {len(embeddings.paths):,} × {model.dim} embeddings to {args.output}.")

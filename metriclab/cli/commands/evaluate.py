@@ -127,7 +127,12 @@ def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
         say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
     queries = samples.take(np.asarray(samples.splits) == "query")
     scored = f"Scoring {len(queries):,} queries in {scoring.few(queries.labels)}."
-    for note in (*samples.notes, scored, *scoring.seen_note(model.stored.lineage, samples), *model.caveats):
+    for note in (
+        *samples.notes,
+        scored,
+        *scoring.seen_note(model.stored.lineage, samples),
+        *model.stored.caveats,
+    ):
         say(printable(note))
     rows = Samples(found.paths, found.labels, Path(), groups=found.groups, vectors=found.vectors)
     return [rows.take(np.asarray(found.splits) == name) for name in ("query", "gallery")[: len(parts)]]

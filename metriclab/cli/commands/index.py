@@ -1,6 +1,8 @@
 """Make a searchable index of a folder or CSV of images, or bring one up to date.
 
   metriclab index runs/shop photos -o shop.index
+  metriclab index dinov2_small photos -o shop.index --precision int8 --dim 64 --codes int8
+  metriclab index shop.index --calibrate phone-photos
   metriclab index shop.index --duplicates --suspects
 
 Run again, it embeds only new and changed photos and drops deleted ones. The index is one file, and holds
@@ -12,8 +14,8 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from metriclab.cli.paths import require_index, require_model
-from metriclab.cli.serving import add_hardware_arguments, listing, printable
+from metriclab.cli.paths import require_images, require_index, require_model
+from metriclab.cli.serving import RUN, add_hardware_arguments, listing, printable
 from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
 
@@ -23,12 +25,20 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="RUN", help="a finished run's folder, or an index")
+    add("model", metavar="RUN", help=RUN)
     add_source_arguments(parser, "a folder, a CSV, or what `metriclab embed` wrote")
     add("-o", "--output", metavar="INDEX", help="the index to create, or to bring up to date")
     add("--rebuild", action="store_true", help="replace a damaged index, or another model's")
     add("--prune", action="store_true", help="also drop unreachable photos, and allow dropping over half")
     add("--exact-up-to", type=int, metavar="N", help="search more photos approximately (default: 50000)")
+    add("--dim", type=int, metavar="N", help="keep only N dimensions of each vector, by PCA")
+    add("--codes", help="store each as float32 (default), int8 or binary")
+    add(
+        "--calibrate",
+        metavar="QUERIES",
+        help="set the no-match rule from a folder or CSV of labelled queries",
+    )
+    add("--upgrade", action="store_true", help="rewrite an older index, so that it needs no PyTorch")
     add(
         "--duplicates",
         nargs="?",
@@ -51,13 +61,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     source = Source.of(args)
-    updates = args.output or args.rebuild or args.prune or args.exact_up_to is not None
+    updates = (
+        args.output or args.rebuild or args.prune or args.codes or {args.exact_up_to, args.dim} != {None}
+    )
     if (source or updates) and not (source and args.output):
         raise InputError("To make or update an index, give all of: metriclab index RUN IMAGES -o INDEX")
     if source:
         require_model(args.model)
     else:
         require_index(args.model)
+    if args.calibrate:
+        require_images(args.calibrate)
 
     from metriclab.serving import Index
 
@@ -69,10 +83,20 @@ def run(args: argparse.Namespace) -> int:
             f"{getattr(changes, name):,} {name}" for name in ("added", "changed", "removed", "unchanged")
         )
         lines.append(f"{counts}; {changes.embedded:,} embedded.")
-    index = Index(args.output or args.model)
-    report |= {"photos": len(index), "recall": index.recall, "threshold": index.threshold()}
+    index = Index(args.output or args.model, args.device)
+    if args.calibrate:
+        index.calibrate(args.calibrate)
+    elif args.upgrade:
+        index.upgrade()
+    report |= {
+        "photos": len(index),
+        "recall": index.recall,
+        "costs": index.costs,
+        "threshold": index.threshold(),
+    }
     lines += [
         str(index),
+        *index.costs,
         str(index.threshold() or "No labelled photos to calibrate on, so everything matches."),
     ]
     if args.duplicates is not None:
@@ -101,8 +125,17 @@ def _update(args: argparse.Namespace, source: Source) -> "Changes":
     model = load(args.model, args.device, args.precision)
     limit = {} if args.exact_up_to is None else {"exact_up_to": args.exact_up_to}
     images = source.root if source.root and is_npz(source.root) and model.takes_photos else source.read(model)
-    changes = update_index(model, images, args.output, rebuild=args.rebuild, prune=args.prune, **limit)
-    for caveat in model.caveats:
+    changes = update_index(
+        model,
+        images,
+        args.output,
+        rebuild=args.rebuild,
+        prune=args.prune,
+        dim=args.dim,
+        codes=args.codes,
+        **limit,
+    )
+    for caveat in model.stored.caveats:
         say(caveat)
     if changes.skipped:
         say(listing(f"Skipped {len(changes.skipped):,}:", changes.skipped))

@@ -4,6 +4,7 @@
   metriclab search shop.index new-photos/ -k 3 --picture results.png
 
 The label is the best match's. Below a similarity that was calibrated for the index, it is "no match".
+Either way the nearest label is shown, with the chance that it is right.
 """
 
 import argparse
@@ -39,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either("--threshold", type=float, metavar="SIMILARITY", help="in place of the calibrated one")
     add("--exact", action="store_true", help="compare with every photo, even in a large index")
     add("--picture", metavar="FILE.png", help="save a picture of the results")
-    add("--json", action="store_true", help="print [{query, label, matches: [{path, label, similarity}]}]")
+    add(
+        "--json",
+        action="store_true",
+        help="print [{query, label, matches: [{path, label, similarity}], nearest, confidence}]",
+    )
     add_hardware_arguments(parser, device="cpu")  # for a few photos, starting a GPU takes longer
 
 
@@ -59,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     queries, photos = args.photos[0] if len(args.photos) == 1 else args.photos, None
     if args.picture and not is_npz(queries):
         # The last search's picture may lie in a folder of queries.
-        given = as_photos(queries, index.model.data_settings)
+        given = as_photos(queries, index.model)
         queries = photos = [photo for photo in given if not is_same_file(photo.name, args.picture)]
     results = index.search(
         queries, args.k, false_match_rate=args.false_match_rate, threshold=args.threshold, exact=args.exact
@@ -83,11 +88,18 @@ def _record(result: "Result") -> dict[str, Any]:
     matches = [
         {key: value for key, value in vars(match).items() if value is not None} for match in result.matches
     ]
-    return {"query": result.query, "label": result.label, "matches": matches}
+    return {"query": result.query, "label": result.label, "matches": matches} | {
+        "nearest": result.nearest,
+        "confidence": result.confidence,
+    }
 
 
 def _text(result: "Result") -> str:
     verdict = "no match" if result.label is None else result.label or "a match, with no label"
+    if result.label is None and result.nearest:
+        verdict += f"; nearest is {result.nearest}"
+    if result.confidence is not None and result.nearest:
+        verdict += f" (confidence {result.confidence:.0%})"
     width = max(len(match.label) for match in result.matches)
     lines = [f"  {match.similarity:6.3f}  {match.label:{width}}  {match.path}" for match in result.matches]
     return "\n".join(map(printable, [f"{result.query}: {verdict}", *lines]))

@@ -1,6 +1,5 @@
-"""One query in an open index, and `metriclab search` from a cold start."""
+"""One query in an open index, adding photos to it, and the size of a compact one."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,11 +8,10 @@ import faiss
 import numpy as np
 from faiss.contrib.ivf_tools import add_preassigned
 
-from metriclab.serving import Embeddings, Index, load, update_index
-from metriclab.serving.cells import Cells
+from metriclab.serving import Embeddings, Index, Model, load, update_index
+from metriclab.serving.neighbours import Flat, Inverted
 
-from .. import peers
-from ..harness import Bench, Timed, close, command, script
+from ..harness import Bench, Timed, close
 from ..inputs import RESNET, photos, saved_model
 
 
@@ -37,14 +35,19 @@ def catalogue(count: int, dim: int = 512) -> tuple[np.ndarray, np.ndarray]:
     return vectors, labels
 
 
-def faiss_index(cells: Cells) -> faiss.Index:
-    """FAISS's own index with our cells and probes, so that both sides have the same recall."""
-    (count, dim), flat = cells.centres.shape, faiss.IndexFlatIP(cells.centres.shape[1])
-    flat.add(cells.vectors if count == 1 else cells.centres)
-    if count == 1:
+def gallery(model: Model, vectors: np.ndarray, labels: np.ndarray) -> Embeddings:
+    paths = [f"product-{label:06}/IMG_{row:07}.jpg" for row, label in enumerate(labels.tolist())]
+    return Embeddings(vectors, [path.partition("/")[0] for path in paths], paths, model.fingerprint)
+
+
+def faiss_index(cells: Flat | Inverted) -> faiss.Index:
+    """A bare FAISS index with our cells and probes, so that both sides have the same recall."""
+    flat = faiss.IndexFlatIP(dim := cells.codec.dim)
+    flat.add(cells.centres if isinstance(cells, Inverted) else cells.vectors)
+    if isinstance(cells, Flat):
         return flat
-    index = faiss.IndexIVFFlat(flat, dim, count, faiss.METRIC_INNER_PRODUCT)
-    add_preassigned(index, cells.vectors, np.arange(count).repeat(np.diff(cells.starts)))
+    index = faiss.IndexIVFFlat(flat, dim, flat.ntotal, faiss.METRIC_INNER_PRODUCT)
+    add_preassigned(index, cells.vectors, np.arange(flat.ntotal).repeat(np.diff(cells.starts)))
     index.nprobe, index.parallel_mode = cells.probes, 1  # all cores work on a single query
     return index
 
@@ -58,32 +61,37 @@ def each(search: Callable, queries: Sequence) -> Timed:
 
 
 def run(bench: Bench) -> None:
-    folder, (saved, their_model) = photos(bench, 1), saved_model(bench, RESNET, 224)
-    model, counts = load(saved, "cpu"), [2_000] if bench.quick else [1_000, 1_000_000]
+    model = load(saved_model(bench, RESNET, 32 if bench.quick else 224)[0], "cpu")
+    counts, path = [2_000] if bench.quick else [1_000, 1_000_000], bench.scratch / "ours.index"
     vectors, labels = catalogue(counts[-1] + 200)
-    queries, path, their_path = vectors[-200:], bench.scratch / "ours.index", bench.scratch / "theirs.index"
+    queries = vectors[-200:]
     for count in counts:
-        gallery = Embeddings(vectors[:count], labels[:count], np.arange(count), model.fingerprint)
-        update_index(model, gallery, path, rebuild=True, exact_up_to=1_000)
+        indexed = gallery(model, vectors[:count], labels[:count])
+        update_index(model, indexed, path, rebuild=True, exact_up_to=1_000)
         index = Index(path, "cpu")
-        index.model, theirs = model, faiss_index(index._cells)
+        theirs = faiss_index(index._file.gallery)
         tenth = np.partition(queries @ vectors[:count].T, -10)[:, [-10]]
 
-        def ours(query: Embeddings, index: Index = index) -> list[float]:
+        def ours(query: np.ndarray, index: Index = index) -> list[float]:
             return [match.similarity for match in index.search(query, 10)[0].matches]
 
         def check(own: np.ndarray, other: np.ndarray, tenth: np.ndarray = tenth) -> str:
             return f"{close(own, other, 1e-3)}; recall {np.mean(own >= tenth - 1e-6):.1%}"
 
-        asked = [Embeddings(query[None], [""], [""], model.fingerprint) for query in queries]
         peer = partial(each, lambda query, theirs=theirs: theirs.search(query[None], 10)[0][0], queries)
-        bench.compare(f"A query in {count:,} vectors", partial(each, ours, asked), {"FAISS": peer}, check)
+        bench.compare(
+            f"A query in {count:,} vectors", partial(each, ours, queries), {"FAISS": peer}, check, 5
+        )
 
-        faiss.write_index(theirs, str(their_path))
-        words = "-m", "metriclab", "search", path, folder, "-k", 10, "--json"
-        own = command(*words, read=lambda text: [one["similarity"] for one in json.loads(text)[0]["matches"]])
-        sides = {"PML and FAISS": script(peers.search, their_model, folder, their_path)}
-        if count == counts[-1]:
-            sides["`import torch, timm`"] = command("-c", "import torch, timm")
-        work = f"`metriclab search`, {count:,} vectors"
-        bench.compare(work, own, sides, lambda own, other: other and close(own, other, 1e-3), 2, 15)
+    add = partial(index.add, sorted(photos(bench, 10).glob("*/*")), "new")
+    bench.compare(f"Adding 10 photos to {count:,}", add, {}, None)
+    del index, theirs, ours, peer, add
+    sizes = [path.stat().st_size]
+    update_index(model, indexed, path, rebuild=True, dim=64, codes="int8")
+    sizes.append(path.stat().st_size)
+    whole, small = (
+        (size - len(model.stored.weights()) - len(model.served.graph.weights)) / 1e6 for size in sizes
+    )
+    bench.notes.append(
+        f"Beside the model, that index takes {whole:,.0f} MB; with `--dim 64 --codes int8` {small:,.0f} MB."
+    )

@@ -1,0 +1,184 @@
+"""Finds the nearest stored vectors: exactly by NumPy or, in a large gallery, by FAISS's inverted file."""
+
+import struct
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from metriclab.errors import InputError
+from metriclab.evaluation.blocks import blocks
+from metriclab.serving.codes import Codec
+
+NEIGHBOURS = 10
+Found = tuple[np.ndarray, np.ndarray]  # each query's similarities and rows, best first
+_PRODUCTS = 2**25  # held at once
+
+
+def scan(queries: np.ndarray, vectors: np.ndarray, k: int) -> Found:
+    """The `k` nearest, exactly. Ties go to the earlier row, whatever other queries there are."""
+    k, slack = min(k, len(vectors)), (vectors.shape[1] + 16) * 2.0**-23  # above float32's error
+    scores, rows = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
+    for part in blocks(len(queries) if k else 0, max(_PRODUCTS // max(len(vectors), 1), 64)):
+        # Waking BLAS's threads takes longer than a lone query does in a small gallery.
+        lone = len(queries) == 1 and vectors.size < 2**21
+        products = np.vecdot(vectors, queries)[None] if lone else queries[part] @ vectors.T
+        for at, rough in enumerate(products, part.start):
+            (near,) = (rough >= np.partition(rough, -k)[-k] - slack).nonzero()
+            if len(near) < k:
+                raise InputError("The index holds vectors that are not numbers. Build it again.")
+            exact = np.vecdot(vectors[near], queries[at], dtype=np.float64)
+            best = (-exact).argsort(kind="stable")[:k]
+            scores[at], rows[at] = exact[best], near[best]
+    return scores, rows
+
+
+def without_own(found: Found, own: np.ndarray) -> Found:
+    """Lists that are one shorter, and lack each query's `own` row. A copy may have come before it."""
+    order = (found[1] == own[:, None]).argsort(axis=1, kind="stable")[:, :-1]
+    return np.take_along_axis(found[0], order, 1), np.take_along_axis(found[1], order, 1)
+
+
+def neighbours_within(queries: np.ndarray, gallery: np.ndarray, k: int) -> np.ndarray:
+    """The rows nearest to each query, which is the gallery's row of the same number."""
+    return without_own(scan(queries, gallery, k + 1), np.arange(len(queries)))[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Flat:
+    """All the codes in one array."""
+
+    codec: Codec
+    stored: np.ndarray
+    verify: Callable[[], None] = lambda: None
+    recall = None
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        self.verify()
+        return self.stored
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        return self.codec.decode(self.codes)
+
+    def search(self, queries: np.ndarray, k: int, exact: bool = True) -> Found:
+        return scan(queries, self.vectors, k)
+
+
+@dataclass(frozen=True, eq=False)
+class Inverted:
+    """The codes cell by cell, laid out as FAISS's inverted lists, which it searches where they lie."""
+
+    codec: Codec
+    lists: np.ndarray  # `lists_front`, and then each cell's codes and row numbers
+    starts: np.ndarray  # the first row of each cell, and then the number of rows
+    centres: np.ndarray
+    probes: int  # cells that a query scans
+    recall: float  # of the 10 nearest, as measured
+    verify: Callable[[int, int], None] = lambda start, stop: None  # takes a range of the lists' bytes
+
+    def __post_init__(self) -> None:
+        # FAISS then reads nothing of a stranger's file but numbers that are known to be in range.
+        front = lists_front(self.starts, self.codec)
+        if not (
+            self.centres.shape == (len(self.starts) - 1, self.codec.dim)
+            and 0 < self.probes <= len(self.centres)
+            and self.starts[0] == 0 <= np.diff(self.starts).min()
+            and self.starts.min() == 0
+            and len(self.lists) == len(front) + len(self) * (self.codec.size + 8)
+            and self.lists[: len(front)].tobytes() == front
+            and np.isfinite(self.centres).all()
+        ):
+            raise ValueError("The cells do not fit each other.")
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        self.verify(0, len(self.lists))
+        size, spans = self.codec.size, zip(self._offsets, np.diff(self.starts).tolist(), strict=False)
+        cells = [self.lists[start : start + count * size] for start, count in spans]
+        return np.concatenate(cells).reshape(-1, size).view(self.codec.dtype)
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        return self.codec.decode(self.codes)
+
+    def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Found:
+        if exact or not can_use_faiss() or not len(queries):
+            return scan(queries, self.vectors, k)
+        quantizer, index = self._faiss
+        cells, k = quantizer.search(queries, self.probes)[1], min(k, len(self))
+        for cell in cells[self._unverified[cells]].tolist():
+            if self._unverified[cell]:
+                self.verify(*self._offsets[cell : cell + 2])
+                self._unverified[cell] = False
+        if self.codec.codes == "binary":
+            distances, rows = index.search_preassigned(np.packbits(queries > 0, axis=1), k, cells, None)
+            scores = 1 - distances * (2 / self.codec.dim)
+        else:
+            scores, rows = index.search_preassigned(queries, k, cells, None)
+        if rows.min() < 0 or rows.max() >= len(self):  # the cells held too few
+            short = ((rows < 0) | (rows >= len(self))).any(axis=1)
+            scores[short], rows[short] = scan(queries[short], self.vectors, k)
+        if (scores[:, 1:] == scores[:, :-1]).any():
+            rows = np.take_along_axis(rows, np.lexsort((rows, -scores)), 1)
+        return scores, rows
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return (len(self.lists) - (len(self) - self.starts) * (self.codec.size + 8)).tolist()
+
+    @cached_property
+    def _unverified(self) -> np.ndarray:
+        return np.ones(len(self.centres), bool)
+
+    @cached_property
+    def _faiss(self) -> tuple[Any, Any]:
+        import faiss
+
+        (count, dim), metric = self.centres.shape, faiss.METRIC_INNER_PRODUCT
+        quantizer = faiss.IndexFlatIP(dim)
+        quantizer.add(self.centres)
+        if self.codec.codes == "binary":
+            index = faiss.IndexBinaryIVF(faiss.IndexBinaryFlat(dim), dim, count)
+        elif self.codec.codes == "int8":
+            kind = faiss.ScalarQuantizer.QT_8bit_uniform
+            index = faiss.IndexIVFScalarQuantizer(quantizer, dim, count, kind, metric, False)
+            faiss.copy_array_to_vector(np.array([-1, 2], np.float32), index.sq.trained)  # start and span
+        else:
+            index = faiss.IndexIVFFlat(quantizer, dim, count, metric)
+        if self.codec.codes != "binary":
+            index.parallel_mode = 1  # all cores work on each query
+        lists = faiss.read_InvertedLists(faiss.ZeroCopyIOReader(faiss.swig_ptr(self.lists), len(self.lists)))
+        index.replace_invlists(lists, True)
+        lists.this.disown()
+        index.nprobe, index.ntotal, index.is_trained = self.probes, len(self), True
+        return quantizer, index
+
+
+def can_use_faiss() -> bool:
+    """On macOS, FAISS and torch each bring an OpenMP runtime, and a process that loads both aborts."""
+    return sys.platform != "darwin" or "torch" not in sys.modules or "faiss" in sys.modules
+
+
+def lists_front(starts: np.ndarray, codec: Codec) -> bytes:
+    count = len(starts) - 1
+    return struct.pack("<4sQQ4sQ", b"ilar", count, codec.size, b"full", count) + np.diff(starts).tobytes()
+
+
+def as_lists(codes: np.ndarray, order: np.ndarray, starts: np.ndarray, codec: Codec) -> np.ndarray:
+    """The `lists` of an `Inverted` whose rows are `codes[order]`."""
+    content = bytearray(lists_front(starts, codec))
+    for start, stop in pairwise(starts.tolist()):
+        content += codes[order[start:stop]].tobytes() + np.arange(start, stop, dtype=np.int64).tobytes()
+    return np.frombuffer(content, np.uint8)

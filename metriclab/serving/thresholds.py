@@ -1,0 +1,103 @@
+"""Below which similarity a search says "no match", and how often that is wrong either way."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from metriclab.errors import InputError
+from metriclab.serving.rates import Rate
+
+FALSE_MATCH_RATE = 0.05
+ENOUGH = 19  # strangers, to speak of one in 20
+QUERIES = "of your queries"
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The least similarity of a match, where it comes from, and both kinds of error that it makes."""
+
+    similarity: float
+    false_match_rate: float  # as asked for, or the lowest that so few photos can show
+    source: str  # the photos that it was calibrated on
+    photos: int
+    own_photos: int  # of the index, on which it holds the rate as well
+    test_rate: float | None  # measured on the run's test classes
+    raised_from: float | None  # the rate that those showed at first, if it was clearly too high
+    false_matches: Rate  # strangers that get a label: those test photos, or else the ones calibrated on
+    false_rejections: Rate | None  # photos of things that the index holds, which get none
+    nearest_right: float | None  # the share of those whose nearest label is right
+    known_source: str
+
+    def __str__(self) -> str:
+        own = f" and {self.own_photos:,} of the index's own" if self.own_photos else ""
+        tested = "of unknown things" if self.source == QUERIES else "test classes"
+        lines = [
+            f"No match below {self.similarity:.3f}, for at most {100 * self.false_match_rate:.3g}% false "
+            f"matches on {self.photos:,} {self.source}{own}."
+        ]
+        if self.raised_from is not None:
+            lines[0] += f" It was raised, since {self.raised_from:.1%} of the photos below passed."
+        where = "those" if self.test_rate is None else tested.replace("of", "your queries of")
+        lines.append(f"False matches, measured on {where}: {self.false_matches} photos.")
+        if not self.false_rejections:
+            return "\n".join(
+                [*lines, "Known things turned away: not measured. --calibrate QUERIES does that."]
+            )
+        lines.append(
+            f"Known things turned away: {self.false_rejections} {self.known_source}. "
+            f"The nearest label is right for {self.nearest_right:.1%}."
+        )
+        if self.false_rejections.value > 0.5:
+            lines.append("If every query is of a known thing, take the nearest label, or use --threshold -1.")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """The best similarities that some photos reached. Any of the arrays may be empty.
+
+    Each has a row for a photo: its similarity, its class's number, and whether the nearest label was right.
+    """
+
+    source: str
+    known_source: str
+    strangers: np.ndarray
+    test: np.ndarray
+    own: np.ndarray
+    known: np.ndarray
+    confidence: tuple[float, float] | None = None  # the arguments of `confidence_of`
+
+    def threshold(self, false_match_rate: float = FALSE_MATCH_RATE) -> Threshold | None:
+        """None if there was nothing to calibrate on."""
+        if not (isinstance(false_match_rate, Real) and 0 < false_match_rate < 1):
+            raise InputError(f"The false-match rate must lie between 0 and 1, not {false_match_rate!r}.")
+        if not (count := len(self.strangers)):
+            return None
+        own, test, known = self.own if len(self.own) >= ENOUGH else self.own[:0], self.test, self.known
+        similarity = max(_above(best, false_match_rate) for best in (self.strangers, own) if len(best))
+        rate, raised_from = max(false_match_rate, 1 / (count + 1)), None
+        if len(test) and (first := Rate.of(test[:, 0] >= similarity)).low > false_match_rate:
+            similarity, raised_from = max(similarity, _above(test, false_match_rate)), first.value
+        measured = test if len(test) else self.strangers
+        false_matches = Rate.of(measured[:, 0] >= similarity, measured[:, 1])
+        return Threshold(
+            similarity,
+            rate,
+            self.source,
+            count,
+            len(own),
+            false_matches.value if len(test) else None,
+            raised_from,
+            false_matches,
+            Rate.of(known[:, 0] < similarity, known[:, 1]) if len(known) else None,
+            float(known[:, 2].mean()) if len(known) else None,
+            self.known_source,
+        )
+
+
+def _above(strangers: np.ndarray, rate: float) -> float:
+    # A new stranger is as likely to fall in any one of the gaps between and around the known ones.
+    gaps = min(max(math.floor(rate * (len(strangers) + 1) + 1e-9), 1), len(strangers))
+    return float(np.sort(strangers[:, 0])[-gaps]) + 1e-6
