@@ -78,8 +78,9 @@ def _convert(network: nn.Module, example: Tensor, name: str) -> Graph:
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
     """In the order of steps that ONNX Runtime knows, and fuses into one."""
-    from onnxscript import opset18 as op
+    from onnxscript import opset18
 
+    op: Any = opset18
     if approximate == "tanh":
         step = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
     else:

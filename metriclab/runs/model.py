@@ -42,7 +42,14 @@ def save_model(
             own = replace(own, refusal=error.cause)
     sha256, distance = _write(folder / WEIGHTS, weights), _distance_of(RunFolder(folder), own)
     card = Card(
-        FORMAT, spec and asdict(spec), width, dim, sha256, trained_on and asdict(trained_on), own, distance
+        FORMAT,
+        spec and asdict(spec),
+        width,
+        dim,
+        sha256,
+        asdict(trained_on) if trained_on else None,
+        own,
+        distance,
     )
     _write(folder / CARD, (json.dumps(asdict(card), indent=2) + "\n").encode())
 

@@ -131,8 +131,8 @@ class StoredModel:
     def require_built_in(self) -> None:
         if self.card.own:
             raise InputError(
-                f"The model in {self.place} has parts of your own, so it runs only as an ONNX graph, on a CPU. "
-                f"For PyTorch, build your network and load the run's {WEIGHTS} into it."
+                f"The model in {self.place} has parts of your own, so it runs only as an ONNX graph, on a "
+                f"CPU. For PyTorch, build your network and load the run's {WEIGHTS} into it."
             )
 
     @property

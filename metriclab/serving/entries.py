@@ -77,7 +77,10 @@ class Entries:
             return list(entries)
         try:
             files = json.loads(zlib.decompress(self._archive.get("entries.files").data))
-            return [Entry(*e[:3], str(d), str(s), e.origin) for e, d, s in zip(entries, *files, strict=True)]
+            return [
+                Entry(e.path, e.label, e.box, str(d), str(s), e.origin)
+                for e, d, s in zip(entries, *files, strict=True)
+            ]
         except (zlib.error, ValueError, TypeError):
             raise Damaged(self._archive.path, "its entries cannot be read") from None
 

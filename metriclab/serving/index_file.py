@@ -150,8 +150,10 @@ class IndexFile:
             )
             if self.gallery.stored[0].nbytes != codec.size:
                 raise ValueError
-        trials = (_trial(archive, f"calibration.{name}") for name in TRIALS)
-        self.calibration = Calibration(header.calibrated_on, header.known_from, *trials, header.confidence)
+        trials = {name: _trial(archive, f"calibration.{name}") for name in TRIALS}
+        self.calibration = Calibration(
+            header.calibrated_on, header.known_from, **trials, confidence=header.confidence
+        )
         self.held_out = {
             part: HeldOut(get(f"held_out.{part}", "float32", 2), np.array(labels))
             for part, labels in header.held_out_labels.items()

@@ -39,6 +39,7 @@ def quantise(model: "Model") -> Served:
 
 def cost_of_int8(model: "Model", given: "Samples | None" = None) -> str:
     """As measured on the run's held-out photos or, without those, on some of the `given` ones."""
+    assert model.served
     if model.served.cost:
         return model.served.cost
     photos, labels = _pixels(model, given, _GIVEN) if given else ([], np.array([]))

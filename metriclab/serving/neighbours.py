@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -144,8 +145,7 @@ class Inverted:
 
     @cached_property
     def _faiss(self) -> tuple[Any, Any]:
-        import faiss
-
+        faiss: Any = import_module("faiss")  # whose type stubs lack some of what is used here
         (count, dim), metric = self.centres.shape, faiss.METRIC_INNER_PRODUCT
         quantizer = faiss.IndexFlatIP(dim)
         quantizer.add(self.centres)

@@ -128,7 +128,7 @@ def _rebased(old: Contents, root: Path | None) -> Contents:
         return old
 
     def moved(path: str) -> str:
-        return path_under(root, old.root / path) if old.root or Path(path).is_absolute() else path
+        return path_under(root, Path(old.root or "", path)) if old.root or Path(path).is_absolute() else path
 
     entries = [e._replace(path=moved(e.path)) if e.origin == FILE else e for e in old.entries]
     return replace(old, entries=entries, removed=old.removed | set(map(moved, old.removed)))
