@@ -36,9 +36,8 @@ def join(settings: TrainerSettings) -> Rank:
         raise InputError(
             f"torchrun started {started} processes; set trainer.devices and trainer.num_nodes to match."
         )
-    device = torch.device(
-        kind, None if kind == "cpu" else int(os.environ["LOCAL_RANK"]) if started > 1 else 0
-    )
+    index = int(os.environ["LOCAL_RANK"]) if started > 1 else 0
+    device = torch.device("cpu" if kind == "cpu" else f"{kind}:{index}")
     if started == 1:
         return Rank(device, dtype)
     if kind == "cuda":
