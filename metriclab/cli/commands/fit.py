@@ -13,6 +13,8 @@ examples:
 
 import argparse
 import ast
+import atexit
+import gc
 import json
 import sys
 from pathlib import Path
@@ -60,6 +62,19 @@ def _setting(text: str) -> tuple[str, object]:
 
 
 def run(args: argparse.Namespace) -> int:
+    # scikit-learn and numba load many lasting objects. Searching them for garbage, as they load and again
+    # at exit, would take a third of the command's time.
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        return _fit(args)
+    finally:
+        gc.freeze()  # and back, which marks them as old, so that enabling starts no search
+        gc.unfreeze()
+        gc.enable()
+
+
+def _fit(args: argparse.Namespace) -> int:
     from metriclab.experiments.fitting.inputs import Columns
     from metriclab.experiments.fitting.job import FitJob, fit_table
 

@@ -7,11 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
-from metriclab.data.copies import first_alike, hashes
 from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
 from metriclab.estimators.outliers import outlying_rows, outlying_targets
@@ -167,6 +165,8 @@ def _split(job: FitJob, rows: Rows, notes: list[str]) -> tuple[Rows, Rows]:
 
 def _originals(rows: Rows) -> np.ndarray:
     """Each row's first copy. Where the columns have so few values that rows repeat by chance, itself."""
+    from metriclab.data.copies import first_alike, hashes  # loads the image libraries
+
     classes = np.unique(rows.targets, return_inverse=True, axis=0)[1]
     originals = first_alike(hashes(row.tobytes() for row in np.column_stack([rows.features, classes])))
     enough = LEAST_ROWS + (0 if rows.targets.ndim > 1 else classes.max())
@@ -187,6 +187,8 @@ def _build(job: FitJob) -> tuple[Pipeline, Pipeline, str]:
     """The model, its baseline, and the baseline's name."""
     estimator = ESTIMATORS[job.method](random_state=job.seed).set_params(**job.settings)
     if job.method == "lmnn":
+        from sklearn.neighbors import KNeighborsClassifier  # slow to import
+
         vote = KNeighborsClassifier(estimator.n_neighbors)
         model = [("lmnn", estimator), ("predict", vote)]
         baseline, name = clone(vote), f"Euclidean {estimator.n_neighbors}-NN"
