@@ -32,8 +32,8 @@ def as_matrix(values: Any, name: str, finite: bool = True) -> np.ndarray:
     matrix = as_array(values, name)
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(f"The {name} must have shape (items, dimensions), neither 0, not {matrix.shape}.")
-    if finite:
-        sound = np.isfinite(matrix.min(axis=1)) & np.isfinite(matrix.max(axis=1))
+    if finite and not np.isfinite([matrix.min(), matrix.max()]).all():
+        sound = np.isfinite(matrix).all(axis=1)
         refuse_rows(~sound, f"of the {name} holds NaN or infinity", "Remove it, or check what produced it.")
     return matrix
 

@@ -1,6 +1,5 @@
 """Finds the ranks of every query's right answers, by the fastest route. All routes give the same ranks."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -9,17 +8,18 @@ from metriclab.evaluation.blocks import blocks, in_threads
 from metriclab.evaluation.given import Given
 from metriclab.evaluation.metrics import Hits
 from metriclab.evaluation.neighbours import Search, search
+from metriclab.evaluation.shortlists import MOST_ROWS, Keep, shortlist
 from metriclab.evaluation.space import NEVER
 from metriclab.evaluation.tally import Tally, measure_bars
 from metriclab.evaluation.task import Task
 from metriclab.evaluation.tiles import Tiles
 
 Route = Literal[Search, "tiled"]
-Keep = Callable[[np.ndarray, Hits], None]
 
 _TILE = 1200  # not a power of two, whose columns would collide in the cache
 _TILED_FROM = 2000**2  # pairs
 _HELD_BARS = 2**24  # 200 MB
+_LISTED_DEPTHS = 1_500_000  # about 30 MB
 
 
 def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
@@ -33,7 +33,8 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
     if isinstance(space, Given):
         route = "dense"
     elif route == "tiled" or (route == "auto" and large and not space.gpu):
-        depths[_count_in_tiles(task, depths, keep)] = 0
+        listing = _worth_listing(depths, len(space.gallery))
+        depths[shortlist(task, depths, _TILE, keep) if listing else _count_in_tiles(task, depths, keep)] = 0
         route = "dense"
 
     def keep_lists(queries: np.ndarray, keys: np.ndarray) -> None:
@@ -44,6 +45,12 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
 
     if depths.any():
         search(space, task.groups, np.flatnonzero(depths), int(depths.max()), route, keep_lists)
+
+
+def _worth_listing(depths: np.ndarray, size: int) -> bool:
+    """Whether one tile samples enough of each query's nearest rows, and the lists stay short."""
+    short = depths.max() <= size // 16 and depths.sum() <= _LISTED_DEPTHS
+    return short and depths.mean() * _TILE >= 2 * size and size <= MOST_ROWS
 
 
 def _worth_counting(relevant: np.ndarray, depths: np.ndarray, size: int) -> np.ndarray:

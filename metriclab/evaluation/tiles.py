@@ -24,10 +24,13 @@ class Tiles:
             if not space.leave_one_out:
                 self.gallery_terms = self._terms(space.gallery, space.gallery_halves)
 
-    def closeness(self, queries: slice, rows: slice) -> np.ndarray:
+    def closeness(self, queries: slice | np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+        left = self.space.queries[queries]
+        # NumPy multiplies an array by itself in half the steps.
+        right = left if rows is queries and self.space.leave_one_out else self.space.gallery[rows]
         if not self.centred:
-            return self.space.queries[queries] @ self.space.gallery[rows].T
-        tile = (self.space.queries[queries] - self.centre) @ (self.space.gallery[rows] - self.centre).T
+            return left @ right.T
+        tile = (left - self.centre) @ (right - self.centre).T
         tile -= self.query_terms[queries, None]
         tile -= self.gallery_terms[rows]
         return tile

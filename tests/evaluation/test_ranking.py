@@ -13,7 +13,7 @@ from metriclab.evaluation import Evaluator, evaluate, nearest, neighbours, ranki
 
 KS = (1, 3, 10)
 METRICS = ["cosine", "euclidean"]
-ROUTES = ["faiss", "dense", "tiled", "one-way", "torch"]
+ROUTES = ["faiss", "dense", "tiled", "one-way", "listed", "torch"]
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -47,11 +47,12 @@ def plain_loop(
 
 @pytest.fixture
 def route(request, monkeypatch):
-    """Also the tiled route without its symmetry, and the GPU's code on the CPU."""
+    """Also the tiled route without its symmetry and with shortlists, and the GPU's code on the CPU."""
+    monkeypatch.setattr(ranking, "_worth_listing", lambda *_: request.param == "listed")
     monkeypatch.setattr(neighbours, "_default_gpu", lambda: "cpu")
     if request.param == "one-way":
         monkeypatch.setattr(ranking, "_HELD_BARS", 0)
-    return {"one-way": "tiled", "torch": "gpu"}.get(request.param, request.param)
+    return {"one-way": "tiled", "listed": "tiled", "torch": "gpu"}.get(request.param, request.param)
 
 
 def awkward(kind, metric, seed=0):
@@ -120,7 +121,7 @@ def test_galleries_groups_and_whole_rankings_match_a_plain_loop(setup, extras, m
     assert_matches_plain_loop(metric, route, extras, *data)
 
 
-@pytest.mark.parametrize("route", ["faiss", "tiled", "one-way", "torch"], indirect=True)
+@pytest.mark.parametrize("route", ["faiss", "tiled", "one-way", "listed", "torch"], indirect=True)
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(
     ("spread", "offset"), [(1e-2, 0), (1e-4, 0), (1e-6, 0), (0.1, 3), (0.1, 1e3), (1, 1e5)]
@@ -144,6 +145,18 @@ def test_fast_routes_settle_ordinary_data_without_the_dense_search(route, offset
     vectors, labels = awkward("sorted", "cosine")
     assert evaluate(vectors + offset, labels, route=route)["map@r"] > 0.3
     assert left == []
+
+
+@pytest.mark.parametrize("order", [np.arange(1200) % 24, np.arange(1200) // 50], ids=["cycled", "sorted"])
+def test_shortlists_settle_nearly_all_of_middling_classes_in_any_order(order, monkeypatch):
+    random = np.random.default_rng(3)
+    vectors = random.normal(size=(24, 32))[order] + 1.5 * random.normal(size=(1200, 32))
+    expected = evaluate(vectors, order, route="dense", per_query=True)
+    left, search = [], ranking.search
+    monkeypatch.setattr(ranking, "search", lambda *args: left.extend(args[2]) or search(*args))
+    monkeypatch.setattr(ranking, "_count_in_tiles", None)
+    assert evaluate(vectors, order, route="tiled", per_query=True) == expected
+    assert len(left) < 24
 
 
 @pytest.mark.parametrize("route", ["auto", "faiss", "dense", "torch"], indirect=True)
