@@ -82,7 +82,8 @@ def _search_dense(space: Space, groups: Groups, queries: np.ndarray, k: int, kee
             keys.partition(k - 1)
             keep(block[few], np.sort(keys[:, :k]))
 
-    in_threads(work, blocks(len(queries), min(256, _DENSE_KEYS // thread_count() // len(rows))))
+    share = -(-min(len(queries), _DENSE_KEYS // len(rows)) // thread_count())
+    in_threads(work, blocks(len(queries), min(256, share)))
 
 
 def _search_faiss(
