@@ -13,10 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import metriclab
 from metriclab.cli.main import main
+from metriclab.models.inputs import infer
+from metriclab.reports.paths import without_folders
 from metriclab.storage import replacing
 
 QUICK = ["trainer.max_steps=2", "trainer.accelerator=cpu", "batch_size=8"]
@@ -153,3 +156,37 @@ def test_jobs_for_accelerators_are_sent_to_slurm_from_a_node_without_one(
     hardware = [f"trainer.accelerator={accelerator}", "trainer.devices=2", "trainer.precision=bf16-mixed"]
     assert main([*command, *vectors, *hardware, "hydra/launcher=slurm", "run_dir=out"]) == 1
     assert "the queue is closed" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_printed_settings_can_be_read_back_in_any_encoding(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii", write_through=True))
+    assert main(["train", f"run_dir={LABEL}", "--cfg"]) == 0
+    assert yaml.safe_load(printed.getvalue())["run_dir"] == LABEL
+
+
+def test_a_report_hides_a_home_that_is_spelled_as_on_windows(monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: Path("C:/Users/Jo Private"))
+    for path in (r"C:\Users\Jo Private\x\a.csv", r"C:\\Users\\Jo Private\\x\\a.csv"):
+        assert without_folders(f"No file {path}") == "No file .../a.csv"
+
+
+def test_a_library_outside_the_environment_is_not_the_users_own_code(tmp_path, monkeypatch, train, vectors):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "elsewhere.py").write_text("from torch.optim import AdamW")
+    monkeypatch.syspath_prepend(folder)
+    assert not train(*vectors, "trainer.max_steps=2", "optimizer._target_=elsewhere.AdamW").config()["code"]
+
+
+def test_inference_on_cuda_turns_tf32_off_and_nothing_else(monkeypatch):
+    cudnn = torch.backends.cudnn
+
+    class Settings(torch.nn.Module):
+        def forward(self, batch=None):
+            return cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.benchmark, cudnn.deterministic
+
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    monkeypatch.setattr(cudnn, "deterministic", True)
+    monkeypatch.setattr(cudnn.rnn, "fp32_precision", "ieee")  # after this, torch's older flags raise
+    batch = SimpleNamespace(device=torch.device("cpu"), is_cuda=True)
+    assert infer(Settings(), batch, torch.float32) == ("ieee", "ieee", True, True)
+    assert Settings()() == ("tf32", "ieee", True, True)

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_digest
 
 from metriclab.cache.folders import cache_dir, temporary_root, warn_unusable
 from metriclab.cache.layout import cache_root
+from metriclab.cache.leases import exclusive
 from metriclab.storage import replacing
 
 
@@ -43,8 +44,9 @@ def cached_folder(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
     if _is_whole(folder):
         return folder
     fill(fresh := Path(tempfile.mkdtemp(dir=temporary_root())))
-    with unless_unwritable():
-        for file in _names(fresh):  # one by one, since other runs may be reading them
+    # One by one, and by one run only: the others may be reading them.
+    with unless_unwritable(), exclusive(folder.parents[1]):
+        for file in [] if _is_whole(folder) else _names(fresh):
             (folder / file).parent.mkdir(mode=0o700, exist_ok=True)
             with replacing(folder / file, durable=False) as scratch:
                 scratch.write_bytes((fresh / file).read_bytes())

@@ -21,7 +21,7 @@ class _Lease:
         self.locks = ExitStack()
 
     def add(self, root: Path, path: Path) -> None:
-        with _exclusive(root):
+        with exclusive(root):
             if root not in self.lists:
                 listing = root / LEASES / f"{uuid.uuid4().hex}.lease"
                 self.locks.enter_context(_lock(listing.with_suffix(".lock"), timeout=0))
@@ -70,7 +70,7 @@ def make_room(root: Path, size: int = 0) -> None:
 
 def shrink(root: Path, size: float) -> None:
     """Remove entries until those left take under `size` bytes, or are all in use."""
-    with _exclusive(root):
+    with exclusive(root):
         used, stored = _in_use(root), entries(root)
         total = sum(entry.size for entry in stored)
         for entry in stored:
@@ -100,7 +100,7 @@ def _in_use(root: Path) -> set[Path]:
     return used
 
 
-def _exclusive(root: Path) -> AbstractContextManager[object]:
+def exclusive(root: Path) -> AbstractContextManager[object]:
     """No entry is removed between a run's look at it and its listing."""
     (root / LEASES).mkdir(mode=0o700, exist_ok=True)
     return _lock(root / LEASES / "all.lock", timeout=60)

@@ -1,6 +1,7 @@
 """What `train -m` and `tune` print."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,7 @@ def print_config(config: "Config", args: argparse.Namespace) -> None:
         if not isinstance(config, dict) or key not in config:
             raise unknown("package", args.package, config if isinstance(config, dict) else ())
         config = config[key]
-    print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
+    print(yaml.safe_dump(config, sort_keys=False, allow_unicode=sys.stdout.encoding == "utf-8"), end="")
 
 
 def print_configs(jobs: Sequence["Job"], args: argparse.Namespace) -> None:

@@ -17,7 +17,8 @@ from typing import Any
 
 from metriclab.runs.config import Config, decisive
 
-_INSTALLED = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
+# Libraries also lie outside the environment: after `pip install --user`, or in a cluster's modules.
+_INSTALLED = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|[\\/](site|dist)-packages[\\/]")
 _digests: dict[str, str] = {}  # of each module, when it was last seen
 
 
@@ -68,7 +69,7 @@ def _add_modules(dotted: str, folders: list[str], code: dict[str, str]) -> None:
     for part in dotted.split("."):
         name = f"{name}.{part}".lstrip(".")
         spec = None if name == "metriclab" or not places else PathFinder.find_spec(part, places)
-        if spec is None or (spec.origin or "").startswith(_INSTALLED):
+        if spec is None or _INSTALLED.search(spec.origin or ""):
             return
         places = list(spec.submodule_search_locations or ())
         if name not in code and (spec.origin or "").endswith(".py"):

@@ -105,14 +105,19 @@ def infer(network: nn.Module, batch: Tensor, dtype: torch.dtype) -> Tensor:
     """One forward pass in evaluation mode, which leaves the network's mode as it was."""
     # Autocast's cache would hand these gradient-free copies of the weights to the training pass.
     cast = torch.autocast(batch.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-    # By default, CUDA's "float32" convolutions round their inputs to TF32.
-    exact = (
-        torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
-        if batch.is_cuda
-        else nullcontext()
-    )
-    with _evaluating(network), cast, exact:
+    with _evaluating(network), cast, _without_tf32() if batch.is_cuda else nullcontext():
         return network(batch)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default, CUDA's "float32" convolutions round to TF32. `cudnn.flags` would reset other settings."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 @contextmanager

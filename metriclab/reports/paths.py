@@ -7,7 +7,7 @@ from pathlib import Path
 
 _ABSOLUTE = re.compile(r"/|\\\\|[A-Za-z]:[\\/]")
 _USUAL_HOMES = r"(?:/home|/Users|[A-Za-z]:/Users)/[^/]+"  # for runs from another machine
-_FOLDERS_IN_TEXT = re.compile(r"(?<![\w.:/\\~-])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\]+)+")
+_FOLDERS_IN_TEXT = re.compile(r"(?<![\w.:/\\~-])(?:~|[A-Za-z]:)?[/\\]+(?:[^\s/\\]+[/\\]+)+")
 
 
 def is_absolute(value: object) -> bool:
@@ -44,4 +44,4 @@ def without_home(text: str) -> str:
 
 def _own_home() -> str:
     spellings = {home.as_posix() for home in (Path.home(), Path.home().resolve()) if home.name}
-    return "|".join(map(re.escape, sorted(spellings))) or "(?!)"
+    return "|".join(map(re.escape, sorted(spellings))).replace("/", r"(?:/|\\+)") or "(?!)"  # as on Windows

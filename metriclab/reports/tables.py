@@ -52,7 +52,7 @@ def as_text(comparison: Comparison) -> str:
     for table in comparison.tables:
         header, *rows = _aligned([[_plain(cell) for cell in row] for row in _cells(table)])
         lines = ["  ".join(row).rstrip() for row in (header, *rows)]
-        lines.insert(1, "─" * max(map(cell_len, lines)))
+        lines.insert(1, "-" * max(map(cell_len, lines)))
         blocks.append([_plain(table.title), "", *lines])
         blocks.append([textwrap.fill(_plain(note), 100) for note in table.notes])
     blocks += [textwrap.wrap(legend(comparison), 100), list(map(_plain, _left_out(comparison)))]

@@ -12,7 +12,7 @@ from tests.reports.made_up import scored_run, seeded_runs, start_run
         ("t.tex", r"\toprule"),
         ("t.CSV", '"map@r_ci95"'),
         ("t.html", "<table>"),
-        ("t.txt", "───"),
+        ("t.txt", "---"),
     ],
 )
 def test_the_extension_chooses_the_format(tmp_path, capsys, name, sign):

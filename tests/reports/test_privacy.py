@@ -13,7 +13,8 @@ def add_settings(folder, **settings):
 
 @pytest.mark.parametrize("suffix", [".html", ".md", ".tex", ".txt", ".csv"])
 def test_no_folder_above_the_runs_is_shown(tmp_path, monkeypatch, capsys, suffix):
-    monkeypatch.setenv("HOME", str(home := tmp_path / "Jo Private"))
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home := tmp_path / "Jo Private"))
     for name in "ab":
         weights = {"backbone.weights": f"/home/secretive/{name}/best.pt"}
         add_settings(scored_run(home / "runs" / name, 0.3, settings=weights), init_from=f"{home}/{name}")

@@ -24,7 +24,7 @@ from torch import nn
 
 class Net(nn.Sequential):
     def __init__(self):
-        super().__init__(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+        super().__init__(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 """
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from numba.extending import overload, register_jitable
 
-from metriclab.estimators.compiling import compiled
+from metriclab.compiling import compiled
 
 # Without numba's runtime (`_nrt`) a kernel cannot allocate, and so needs no reference counts, which
 # threads that share an array would fight over at every call.

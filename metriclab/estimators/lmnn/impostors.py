@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from metriclab.estimators.compiling import compiled
+from metriclab.compiling import compiled
 from metriclab.estimators.workers import Workers, blocks
 
 TILE_ROWS, TILE_COLUMNS = 256, 256

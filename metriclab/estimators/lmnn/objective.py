@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from metriclab.estimators.compiling import compiled
+from metriclab.compiling import compiled
 from metriclab.estimators.lmnn.impostors import ImpostorSearch, Pairs
 from metriclab.estimators.workers import Workers, blocks
 

@@ -213,7 +213,8 @@ def test_side_by_side_jobs_share_the_cores(tmp_path, monkeypatch):
 def test_joblib_runs_jobs_side_by_side_and_they_die_with_the_sweep(small):
     small += ["trainer.max_steps=600", "trainer.val_every=20", "seed=0,1", "run_dir=Vögel (2024), ${x}'s"]
     runs = [Path("Vögel (2024), ${x}'s", f"seed={seed}") for seed in (0, 1)]
-    command = ["train", "-m", *small, "hydra/launcher=joblib"]
+    # Checkpoints are kept, since one job may finish before the other has begun.
+    command = ["train", "-m", *small, "trainer.keep_checkpoint=true", "hydra/launcher=joblib"]
     with subprocess.Popen(
         [sys.executable, "-m", "metriclab", *command, "hydra.launcher.n_jobs=2"]
     ) as process:

@@ -45,10 +45,10 @@ def space(*overrides):
 
 
 def test_the_search_sees_validation_only_and_the_best_is_retrained(tune, capsys):
-    assert tune(WIDE_RATES, "tune.trials=8", "tune.seeds=2") == 0
+    assert tune(WIDE_RATES, "tune.trials=12", "tune.seeds=2") == 0
     assert "experiment=tuned_weighted_triplet" in capsys.readouterr().out
     rows = table()
-    assert len(rows) == 8
+    assert len(rows) == 12
     assert {row["status"] for row in rows} == {"finished", "pruned"}
     for row in rows:
         run = RunFolder(METHOD / ".trials" / row["trial"] / "fold=0")

@@ -1,5 +1,0 @@
-"""How the estimators' loops are compiled."""
-
-from metriclab.compiling import compiled
-
-__all__ = ["compiled"]
