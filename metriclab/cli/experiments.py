@@ -21,57 +21,24 @@ _SETTINGS = """\
 class _Cfg(argparse.Action):
     """`--cfg` may stand alone, and then what follows it is an override."""
 
-    def __call__(
-        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, *_: Any
-    ) -> None:
-        args.cfg = value if value in ("job", "hydra", "all") else "job"
-        args.after_cfg = [value] * (value != args.cfg)
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, *_: Any) -> None:
+        args.cfg, args.after_cfg = (value, []) if value in ("job", "hydra", "all") else ("job", [value])
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser, primary: str = "train") -> None:
-    parser.add_argument(
-        "overrides", nargs="*", metavar="NAME=VALUE", help="a choice from below, or any setting"
-    )
     add = parser.add_argument
-    add(
-        "--config-dir",
-        "-cd",
-        "--config-path",
-        "-cp",
-        type=Path,
-        metavar="DIR",
-        help="a folder of your own configs and classes",
-    )
+    add("overrides", nargs="*", metavar="NAME=VALUE", help="a choice from below, or any setting")
+    names = "--config-dir", "-cd", "--config-path", "-cp"
+    add(*names, type=Path, metavar="DIR", help="a folder of your own configs and classes")
     if primary == "train":
-        add(
-            "--config-name",
-            "-cn",
-            metavar="NAME",
-            help="a file in that folder to start from, in place of train.yaml",
-        )
-    add(
-        "--cfg",
-        "-c",
-        nargs="?",
-        const="job",
-        action=_Cfg,
-        metavar="job|hydra|all",
-        help="print every setting, and stop",
-    )
+        add("--config-name", "-cn", metavar="NAME", help="a file in that folder, in place of train.yaml")
+    add("--cfg", "-c", nargs="?", const="job", action=_Cfg, metavar="job|hydra|all", help="print settings")
     add("--package", "-p", metavar="GROUP", help="print only this part with --cfg")
     add("--resolve", action="store_true", help="as in Hydra; --cfg always fills interpolations in")
     parser.set_defaults(config_name=primary)
-    parser.epilog = (
-        "common settings:\n"
-        + _SETTINGS
-        + "\nchoices:\n"
-        + "\n".join(
-            textwrap.fill(
-                ", ".join(choices), 100, initial_indent=f"  {group + '=':<13}", subsequent_indent=" " * 15
-            )
-            for group, choices in config_groups().items()
-        )
-    )
+    groups = [f"  {group + '=':<13}{', '.join(choices)}" for group, choices in config_groups().items()]
+    choices = "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 15) for line in groups)
+    parser.epilog = f"common settings:\n{_SETTINGS}\nchoices:\n{choices}"
 
 
 def print_run(folder: "RunFolder") -> None:

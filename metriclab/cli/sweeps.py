@@ -21,9 +21,8 @@ def print_config(config: "Config", args: argparse.Namespace) -> None:
     from metriclab.experiments.sweeps.planning import hydra_settings
 
     if args.cfg != "job":
-        hydra = OmegaConf.to_container(
-            hydra_settings(args.overrides, args.config_dir, args.config_name).hydra
-        )
+        settings = hydra_settings(args.overrides, args.config_dir, args.config_name)
+        hydra = OmegaConf.to_container(settings.hydra)
         config = {"hydra": hydra} | (config if args.cfg == "all" else {})
     for key in args.package.split(".") if args.package else ():
         if not isinstance(config, dict) or key not in config:

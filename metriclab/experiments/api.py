@@ -5,14 +5,21 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from safetensors.torch import load_file
+from torch import nn
+
 from metriclab.choices import config_groups
 from metriclab.errors import InputError, unknown
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.overrides import kind_of_data, override_for
 from metriclab.experiments.run import run_experiment
+from metriclab.models.own import OPTIONS
 from metriclab.runs.folder import RunFolder
 from metriclab.samplers import ClassBalancedSampler
 from metriclab.training.datamodule import MetricDataModule
+
+_PLACES = {"backbone": "encoder.network.body.", "head": "head."}  # of their weights in a stored model
 
 
 def train(
@@ -48,22 +55,32 @@ def train(
         InputError: A name, value or file is wrong.
         RunError: The run started and could not finish.
     """
+    if not isinstance(overrides, Mapping | None):
+        raise InputError('overrides takes a dictionary, as in overrides={"trainer.max_steps": 50}.')
     folder = Path(config_dir) if config_dir else None
     groups = config_groups(folder)
     values = _data_settings(data, groups["data"]) | settings | dict(overrides or {})
-    values |= {
-        key: value for key, value in {"run_dir": run_dir, "data.transform": transform}.items() if value
-    }
+    if run_dir:
+        values["run_dir"] = run_dir
+    if transform:
+        values["data.transform"] = transform
+    if isinstance(values.get("trainer"), dict):
+        values |= {f"trainer.{name}": value for name, value in values.pop("trainer").items()}
+    values |= {key: value.item() for key, value in values.items() if isinstance(value, np.generic)}
     if not _is_plain(values.get("loss")):
         values.setdefault("miner", "none")  # there is no file to name its usual one
-    objects = {key: value for key, value in values.items() if not _is_plain(value)}
-    for key in values:
+
+    objects = {key: values.pop(key) for key in list(values) if not _is_plain(values[key])}
+    networks = {key: objects[key] for key in _PLACES if isinstance(objects.get(key), nn.Module)}
+    given = [name for name in OPTIONS if "backbone" in networks and f"backbone.{name}" in values]
+    options = {name: values.pop(f"backbone.{name}") for name in given}
+    for key in [*values, *objects]:
         if (group := key.partition(".")[0]) in objects and key != group:
             raise InputError(f"{key} cannot change the {group} that you gave as an object. Set it there.")
+    if "data._target_" in objects:
+        values["data._target_"] = "given"  # Hydra insists on a value
 
-    named = {key: value for key, value in values.items() if key not in objects}
-    named |= dict.fromkeys(objects.keys() & {"data._target_"}, "given")  # Hydra insists on a value
-    config = compose_config([_override(key, value, groups) for key, value in named.items()], folder)
+    config = compose_config([_override(key, value, groups) for key, value in values.items()], folder)
     callbacks = objects.pop("callbacks", ())
     for key, value in objects.items():
         group, _, name = key.partition(".")
@@ -73,34 +90,44 @@ def train(
             config[group][name] = value
         else:
             config[group], config["choices"][group] = value, getattr(value, "__name__", type(value).__name__)
-    return run_experiment(config, callbacks=callbacks)
+    if options:
+        config["backbone"] = {"network": networks["backbone"], **options}
+    run = run_experiment(config, callbacks=callbacks)
+    for name, network in networks.items():  # other processes, or an earlier call, may have done the training
+        weights, place = load_file(run.path / "model.safetensors"), _PLACES[name]
+        own = {key.removeprefix(place): weights[key] for key in weights if key.startswith(place)}
+        network.load_state_dict(own, strict=False)
+    return run
 
 
 def _data_settings(data: Any, choices: Sequence[str]) -> dict[str, Any]:
+    if data is None:
+        return {}
     if isinstance(data, str) and data in choices and not Path(data).exists():
         return {"data": data}
     if isinstance(data, str | os.PathLike):
-        if not (kind := kind_of_data(path := os.fspath(data))):
+        path = os.fspath(data)
+        if not (kind := kind_of_data(path)):
             raise InputError(f"There is no data at {path!r}. Give a folder, a CSV or an .npz file.")
         return {"data": kind, "data.root": path}
-    if data is None:
-        return {}
     values: dict[str, Any] = {"data": "dataset", "data._target_": lambda: data}
-    if is_module := isinstance(data, MetricDataModule):
+    is_module = isinstance(data, MetricDataModule)
+    if is_module:
         values |= {name: getattr(data, name) for name in ("batch_size", "per_class", "seed")}
         values["trainer.workers"] = data.num_workers
         values["sampler"] = "class_balanced" if data.sampler is ClassBalancedSampler else data.sampler
+    elif not hasattr(data, "__getitem__") or not len(data):
+        raise InputError(f"Give a path, or a map-style data set with rows, not this {type(data).__name__}.")
     is_vectors = getattr((data.train if is_module else data)[0][0], "ndim", 0) == 1
     return values | ({"backbone": "none", "head": "linear"} if is_vectors else {})
 
 
 def _override(key: str, value: Any, groups: Collection[str]) -> str:
     if key.partition("@")[0] in groups:
-        return (
-            f"{key}={value if isinstance(value, str) else '[' + ','.join(value) + ']' if value else 'null'}"
-        )
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return "++" * key.startswith("trainer.") + override_for(key, value)
+        choice = f"[{','.join(value)}]" if value and isinstance(value, list | tuple) else value
+        return f"{key}={choice or 'null'}"
+    override = override_for(key, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return f"++{override}" if key.startswith("trainer.") else override
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """From a model and its data to the part of the model that trains, and the inputs that this part takes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.features import FeatureCache
 from metriclab.models.embedder import Embedder
-from metriclab.models.inputs import Inputs, Vectors
+from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.training.health import require_usable_start
 from metriclab.training.ranks import Rank
 
@@ -29,20 +29,19 @@ class Cached:
 
     def inputs(self, part: str) -> Inputs:
         """Features, tokens, or else what the whole model takes."""
-        data, settings, resolved = (
-            self.experiment.data,
-            self.experiment.settings.data,
-            self.experiment.resolved,
-        )
+        data, settings = self.experiment.data, self.experiment.settings.data
         samples, cache = data.parts[part], self._caches.get(part)
-        if resolved.cache_features:
+        if self.experiment.resolved.cache_features:
             return Vectors(self.features(part))
         if cache is None:
             return data.inputs(samples)
-        if resolved.cache_tokens:
+        if self.experiment.resolved.cache_tokens:
             return cache.tokens(samples, part)
-        return data.inputs(
-            samples, cache.preprocessing, augmentation=settings.augmentation, transform=settings.transform
+        return Images(
+            samples.image,
+            cache.preprocessing,
+            augmentation=settings.augmentation,
+            transform=settings.transform,
         )
 
     def features(self, part: str, rows: np.ndarray | slice = slice(None)) -> Tensor:
@@ -56,17 +55,10 @@ class Cached:
     @cached_property
     def _caches(self) -> dict[str, FeatureCache]:
         """For photos, each part's cache. No key describes the user's own code, so that stays off disk."""
-        experiment = self.experiment
-        if not (experiment.data.source.image_size and (encoder := experiment.model.encoder)):
+        experiment, encoder = self.experiment, self.experiment.model.encoder
+        if not (experiment.data.source.image_size and encoder):
             return {}
-        options = (
-            experiment.settings.data.cache_features and encoder.is_built_in,
-            experiment.resolved.cache_tokens,
-        )
-        held_out = FeatureCache(encoder, self.rank, *options)
-        train = (
-            FeatureCache(encoder, self.rank, *options, experiment.train_size)
-            if experiment.train_size
-            else held_out
-        )
-        return dict.fromkeys(experiment.data.parts, held_out) | {"train": train}
+        on_disk, tokens = experiment.settings.data.cache_features, experiment.resolved.cache_tokens
+        cache = partial(FeatureCache, encoder, self.rank, on_disk and encoder.is_built_in, tokens)
+        caches = dict.fromkeys(experiment.data.parts, cache())
+        return caches | {"train": cache(experiment.train_size)} if experiment.train_size else caches

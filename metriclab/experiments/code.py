@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import PathFinder
-from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from metriclab.models.own import learned_weights
 from metriclab.runs.config import Config, decisive
 
 # Libraries also lie outside the environment: after `pip install --user`, or in a cluster's modules.
@@ -29,12 +31,10 @@ def with_code(config: Config) -> Config:
     for target in re.findall(r"_target_': '([\w.]+)'", repr(decisive(described(config)))):
         _add_modules(target, folders, code)
     if stale := [name for name, digest in code.items() if _digests.setdefault(name, digest) != digest]:
-        for name in stale:  # so that the code which runs is the code which is recorded
-            Path(getattr(sys.modules.get(name), "__cached__", None) or cache_from_source(name)).unlink(
-                missing_ok=True
-            )
-        for name in code:
-            sys.modules.pop(name, None)
+        for name in code:  # so that the code which runs is the code which is recorded
+            compiled = getattr(sys.modules.pop(name, None), "__cached__", None)
+            if compiled and name in stale:
+                Path(compiled).unlink(missing_ok=True)
         _digests.update(code)
         importlib.invalidate_caches()
     return config | {"code": code}
@@ -48,19 +48,32 @@ def described(node: Any) -> Any:
         return [described(value) for value in node]
     if type(node) in (str, int, float, bool, type(None)):
         return node
-    kind = node.func if isinstance(node, partial) else node if hasattr(node, "__qualname__") else type(node)
-    own = (
-        node.keywords
-        if isinstance(node, partial)
-        else getattr(node, "__dict__", {})
-        if kind is not node
-        else {}
-    )
-    plain = {key: value for key, value in own.items() if type(value) in (str, int, float) and key[0] != "_"}
-    text = re.sub(r" at 0x\w+", "", repr(node))
+    target = node.func if isinstance(node, partial) else node
+    kind = target if hasattr(target, "__qualname__") else type(target)
+    contents = [re.sub(r" at 0x\w+", "", repr(node))]
     with suppress(OSError, TypeError):  # there is no source for a class that was typed in
-        text += "" if kind.__module__.startswith(("torch", "timm", "metriclab")) else inspect.getsource(kind)
-    return {"_target_": f"{kind.__module__}:{kind.__qualname__}", **plain, "digest": _digest(text)}
+        if not kind.__module__.startswith(("torch", "timm", "metriclab")):
+            contents.append(inspect.getsource(kind))
+    if isinstance(target, nn.Module):
+        contents += [repr(_attributes(part)) for part in target.modules()]
+        contents += [repr(weight.flatten()[:8].tolist()) for weight in learned_weights(target)]
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    return {"_target_": name, **described(_attributes(node)), "digest": _digest("".join(contents))}
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    """The plain values that an object holds, or that a function is bound to."""
+    if isinstance(node, partial):
+        held = node.keywords
+    elif inspect.isfunction(node):
+        held = {**inspect.getclosurevars(node).nonlocals, "defaults": node.__defaults__}
+    else:
+        held = {} if inspect.isclass(node) else getattr(node, "__dict__", {})
+    return {key: held[key] for key in held if _is_plain(held[key]) and key[0] != "_" and key != "training"}
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in (str, int, float, bool)
 
 
 def _add_modules(dotted: str, folders: list[str], code: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Builds what a config's `_target_` names, after checking the settings against its signature."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,18 +52,17 @@ def factory(node: Any, where: str) -> Callable[..., Any]:
 
 def check(node: Any, where: str, required: bool = False) -> None:
     """Check a node that cannot be built until the data is read."""
+    if isinstance(node, list):
+        for item in node:
+            check(item, where)
     if not isinstance(node, dict):
         return
     for key, value in _arguments(node).items():
         check(value, f"{where}.{key}")
     if "_target_" in node or required:
-        plain = {
-            key: value
-            for key, value in _arguments(node).items()
-            if not (
-                isinstance(value, dict) or "_target_" in repr(value) or (key in FILLED_IN and value == "auto")
-            )
-        }
+        filled_in = {key for key in FILLED_IN if node.get(key) == "auto"}
+        nodes = {key for key, value in node.items() if isinstance(value, dict) or "_target_" in repr(value)}
+        plain = {key: value for key, value in _arguments(node).items() if key not in filled_in | nodes}
         check_settings(locate(node, where), plain, where)
 
 
@@ -98,14 +98,13 @@ def locate(node: Config, where: str) -> Any:
     """The class or function that `node` names."""
     if "_target_" not in node:
         raise InputError(f"The file for {where} needs a _target_: the dotted name of its class.")
+    if not isinstance(target := node["_target_"], str):
+        return target
+    module, _, name = target.rpartition(".")
+    if found := getattr(sys.modules.get(module), name, None):  # Hydra takes milliseconds to find it again
+        return found
     try:
-        target = node["_target_"]
-        module, _, name = str(target).rpartition(".")
-        if found := getattr(sys.modules.get(module), name, None):  # Hydra takes milliseconds to find it again
-            return found
-        return (
-            instantiate({"_target_": target, "_partial_": True}).func if isinstance(target, str) else target
-        )
+        return instantiate({"_target_": target, "_partial_": True}).func
     except Exception as error:
         cause = error
         while cause.__cause__:
@@ -126,10 +125,10 @@ def _check_value(name: str, value: Any, hint: Any) -> None:
             if not isinstance(value, str | list) or isinstance(converted, int | float):
                 adapter.validate_python(value, strict=True)
     except ValidationError as error:
-        wanted = dict.fromkeys(
-            item["msg"].removeprefix("Input should be ").split(", unable")[0] for item in error.errors()
-        )
-        raise InputError(f"{name} must be {' or '.join(wanted)}, not {value!r}.") from None
+        wanted = dict.fromkeys(re.findall(r"Input should be (.+?)(?:, unable| \[type)", str(error)))
+        raise InputError(
+            f"{name} must be {' or '.join(wanted) or 'of another kind'}, not {value!r}."
+        ) from None
 
 
 _adapter = cache(TypeAdapter)

@@ -65,10 +65,8 @@ class Draft:
         known = flatten(self.settings)
         for key in values.keys() - known.keys():
             raise _unknown_setting(key, known)
-        escaped = {
-            key: value if _interpolates(value, self.settings) else without_interpolation(value)
-            for key, value in values.items()
-        }
+        context = self.settings | {"choices": self.choices}
+        escaped = {key: _as_setting(value, context) for key, value in values.items()}
         kept = [item for item in self.overrides if key_of(item) not in values]
         typed = kept + list(starmap(override_for, values.items()))
         return replace(self, settings=with_values(self.settings, escaped), overrides=typed)
@@ -85,9 +83,10 @@ class Draft:
                 f"{group}={choices.get(group)} needs a value for {missing[0]}: add {missing[0]}=..."
             )
         with as_input_errors():
-            config: Any = OmegaConf.to_container(OmegaConf.create(self.settings), resolve=True)
+            settings = OmegaConf.create(self.settings | {"choices": choices})
+            config: Any = OmegaConf.to_container(settings, resolve=True)
         config_dir = self.config_dir and str(self.config_dir.resolve())
-        return config | {"choices": choices, "config_dir": config_dir, "overrides": self.overrides}
+        return config | {"config_dir": config_dir, "overrides": self.overrides}
 
 
 def compose_config(
@@ -120,11 +119,8 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     if miner == "auto" or any(key_of(item).startswith("miner.") for item in overrides):
         composed = compose_hydra(overrides, config_dir, name)
 
-    choices = {
-        group: choice
-        for group, choice in composed.hydra.runtime.choices.items()
-        if group.partition("@")[0] in groups
-    }
+    chosen = composed.hydra.runtime.choices
+    choices = {group: chosen[group] for group in chosen if group.partition("@")[0] in groups}
     settings = {key: value for key, value in _plain(composed).items() if key not in ("hydra", *RECORDS)}
     choices = choices or _plain(composed).get("choices", {})  # a run's own config.yaml is composed already
     _require_no_typos(settings, groups, overrides, name)
@@ -145,21 +141,25 @@ def _require_no_typos(settings: Config, groups: Iterable[str], overrides: Sequen
         raise InputError(f"The config {name} has no {missing[0]}. Start its defaults list with `- train`.")
     known = flatten({key: settings[key] for key in usual & settings.keys()})
     for key in settings.keys() - usual - {"tune"}:
-        if f"${{{key}" not in repr(settings) and (
-            _meant(key, known) or get_close_matches(key, usual, cutoff=0.75)
-        ):
+        is_used = f"${{{key}" in repr(settings)
+        if not is_used and (_meant(key, known) or get_close_matches(key, usual, cutoff=0.75)):
             raise _unknown_setting(key, [*known, *usual])
     if "_target_" not in (settings.get("miner") or {}):  # there is no signature to refuse them
         for key in (key_of(item) for item in overrides if item.startswith("+miner.")):
             raise _unknown_setting(key, known.keys() - {key})
 
 
-def _interpolates(value: Any, settings: Config) -> bool:
-    """Whether a path such as `s${seed}` names settings. Any other is as literal as it was typed."""
+def _as_setting(value: Any, settings: Config) -> Any:
+    """A path such as `s${seed}` names settings. Any other is as literal as it was typed."""
     if isinstance(value, str) and re.search(r"\$\{[\w.]+[}:]", value):
+        named = value.replace("${hydra:runtime.choices.", "${choices.")
         with suppress(OmegaConfBaseException):
-            return bool(OmegaConf.merge(settings, {"probe": value}).probe)
-    return False
+            if OmegaConf.merge(settings, {"probe": named}).probe:
+                return named
+        for name in set(re.findall(r"\$\{([\w.]+)}", named)) - (known := flatten(settings).keys()):
+            if get_close_matches(name, known, cutoff=0.8) and not Path(value).exists():
+                raise InputError(f"{unknown('setting', name, known)} It stands in {value}.")
+    return without_interpolation(value)
 
 
 def default_miner(loss: Config | None) -> str | None:
@@ -200,8 +200,8 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
 def _unknown_choice(group: str, choice: str, known: list[str]) -> InputError:
     if group == "data" and (data := data_overrides(choice)):
         return InputError(f"data= takes the kind of data, not its path. Write {data}")
-    others = " For any of timm's models, write backbone=timm backbone.name=NAME." * (group == "backbone")
-    return InputError(f"{unknown(group, choice, known)}{others}")
+    timm = " For any of timm's models, write backbone=timm backbone.name=NAME."
+    return InputError(f"{unknown(group, choice, known)}{timm if group == 'backbone' else ''}")
 
 
 def _unknown_setting(key: str, known: Iterable[str]) -> InputError:
@@ -211,8 +211,7 @@ def _unknown_setting(key: str, known: Iterable[str]) -> InputError:
     if meant := _meant(key, known):
         return InputError(f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, meant))}?")
     if same_section := [name for name in known if section and name.rpartition(".")[0] == section]:
-        other = f" For another argument of Lightning's Trainer, write +{key}=..." * (section == "trainer")
-        return InputError(f"{unknown('setting', key, same_section)}{other}")
+        return InputError(f"{unknown('setting', key, same_section)} To add it, write +{key}=...")
     return InputError(f"{unknown('setting', key, known)} --cfg lists every setting.")
 
 

@@ -12,7 +12,7 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from metriclab.console import say
 from metriclab.errors import InputError
 from metriclab.experiments.components import build, locate, signature_of
-from metriclab.experiments.lightning import listed
+from metriclab.experiments.lightning import listed, require_instance
 from metriclab.reports.pictures import retrieval_picture
 from metriclab.runs.config import flatten
 from metriclab.runs.folder import RunFolder
@@ -39,11 +39,8 @@ class Wandb(WandbLogger):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        self.folder, self.uploads_model, self.uploads_pictures = (
-            RunFolder(Path(save_dir)),
-            log_model,
-            log_pictures,
-        )
+        self.folder = RunFolder(Path(save_dir))
+        self.uploads_model, self.uploads_pictures = log_model, log_pictures
         if not isinstance(settings, wandb.Settings):
             quiet: dict[str, Any] = {"silent": True, "console": "off"}
             settings = wandb.Settings(**quiet | (settings or {}))
@@ -95,17 +92,9 @@ class Wandb(WandbLogger):
 
 def final_scores(folder: RunFolder) -> dict[str, float]:
     metrics = folder.metrics()
-    parts = {
-        "best_step": metrics["step"],
-        "best_val": metrics["val"],
-        "test": metrics["test"],
-        "baseline": metrics["baseline"],
-    }
-    return {
-        name.replace(".", "/", 1): value
-        for name, value in flatten(parts).items()
-        if isinstance(value, int | float)
-    }
+    parts = {"best_val": metrics["val"], "test": metrics["test"], "baseline": metrics["baseline"]}
+    scores = flatten({"best_step": metrics["step"]} | parts).items()
+    return {name.replace(".", "/", 1): value for name, value in scores if isinstance(value, int | float)}
 
 
 @contextmanager
@@ -127,16 +116,18 @@ def loggers_for(node: Any, folder: RunFolder) -> Iterator[list[Logger]]:
         return attempt
 
     loggers = []
-    for each in [node] if isinstance(node, dict) and "_target_" in node else _nodes(node):
-        if not isinstance(logger := each, dict):
-            loggers.append(logger)
-            continue
-        place = (
-            {"save_dir": str(folder.path)} if "save_dir" in signature_of(locate(each, "logger"))[0] else {}
-        )
-        if (logger := forgiving(build, each)(each, "logger", **place)) is not None:
+    for each in listed(node):
+        logger = each
+        if isinstance(each, dict):
+            place = (
+                {"save_dir": str(folder.path)}
+                if "save_dir" in signature_of(locate(each, "logger"))[0]
+                else {}
+            )
+            if (logger := forgiving(build, each)(each, "logger", **place)) is None:
+                continue
             logger.log_metrics = forgiving(logger.log_metrics, logger)
-            loggers.append(logger)
+        loggers.append(require_instance(logger, Logger, "logger"))
     for logger in loggers:
         if not isinstance(logger, Wandb):
             forgiving(logger.log_hyperparams, logger)(folder.config())
@@ -147,13 +138,9 @@ def loggers_for(node: Any, folder: RunFolder) -> Iterator[list[Logger]]:
             forgiving(_finish, logger)(logger, folder)
 
 
-def _nodes(node: Any) -> list[Any]:
-    return list(node.values()) if isinstance(node, dict) else listed(node)
-
-
 def _finish(logger: Logger, folder: RunFolder) -> None:
     if isinstance(logger, Wandb):
         logger.finish()
     elif folder.finished:
-        logger.log_metrics(final_scores(folder), folder.config()["trainer"]["max_steps"])
+        logger.log_metrics(final_scores(folder), int(folder.curves()[-1]["step"]))
         logger.finalize("success")

@@ -49,13 +49,13 @@ class Data:
     lineage: Lineage
     notes: list[str]
 
-    def inputs(self, samples: Samples, preprocessing: Preprocessing | None = None, **training: Any) -> Inputs:
-        """What the model takes for some of the samples. `training` are further arguments of `Images`."""
+    def inputs(self, samples: Samples, preprocessing: Preprocessing | None = None) -> Inputs:
+        """What the model takes for some of the samples."""
         if self.source.dataset is not None:
             return Items(Subset(self.source.dataset, samples.paths.astype(int).tolist()))
         if preprocessing is None:
             return Vectors(torch.tensor(samples.vectors, dtype=torch.float32))
-        return Images(samples.image, preprocessing, **training)
+        return Images(samples.image, preprocessing)
 
 
 def read(settings: Settings) -> Source:
@@ -85,17 +85,14 @@ def split(source: Source, settings: Settings) -> Data:
     """The split that the run has stored, or else a new one that avoids what `init_from` trained on."""
     source.check.require_usable()
     samples, data = source.check.samples, settings.data
-    parent, run = (
-        Path(path).expanduser() if path else None for path in (settings.run.init_from, settings.run.run_dir)
-    )
-    inherited = lineage_of(parent) if parent else Lineage()
+    parent, run_dir = settings.run.init_from, settings.run.run_dir
+    inherited = lineage_of(Path(parent).expanduser()) if parent else Lineage()
+    run = Path(run_dir).expanduser() if run_dir else None
     if not (splits := run and RunFolder(run).splits(samples)):
         rule = Format1HoldOut if run and keeps_format1_split(run) else HoldOut
         catch_all = catch_all_labels(samples) if data.detect_catch_all else []
-        trained, fractions = (
-            inherited.seen_in(samples, source.pictures),
-            (data.val_fraction, data.test_fraction),
-        )
+        trained = inherited.seen_in(samples, source.pictures)
+        fractions = data.val_fraction, data.test_fraction
         splits = split_samples(samples, *fractions, data.split_seed, data.fold, catch_all, trained, rule)
         if inherited.unseen_only is not None and "test" in splits.rows:
             doubt = (
@@ -106,13 +103,8 @@ def split(source: Source, settings: Settings) -> Data:
     if data.train_images and data.train_images < len(splits.train):
         parts["train"] = splits.train.take(sample_of(encode(splits.train.labels)[1], data.train_images))
         notes.append(f"Training on a sample of {data.train_images:,}.")
-    return Data(
-        source,
-        splits,
-        parts,
-        inherited.after(splits.train.labels, source.pictures[splits.rows["train"]]),
-        notes,
-    )
+    lineage = inherited.after(splits.train.labels, source.pictures[splits.rows["train"]])
+    return Data(source, splits, parts, lineage, notes)
 
 
 def sizes_of(splits: Splits) -> dict[str, dict[str, int]]:
@@ -125,24 +117,21 @@ def sizes_of(splits: Splits) -> dict[str, dict[str, int]]:
 def describe(splits: Splits) -> list[str]:
     unit = "images" if splits.train.vectors is None else "vectors"
     sizes = sizes_of(splits).items()
-    return [
-        *splits.notes,
-        *(f"  {name:<8}{n['images']:>8,} {unit} in {n['classes']:,} classes" for name, n in sizes),
-    ]
+    lines = (f"  {name:<8}{n['images']:>8,} {unit} in {n['classes']:,} classes" for name, n in sizes)
+    return [*splits.notes, *lines]
 
 
 def _from_datasets(found: Any, settings: Settings) -> Source:
     parts = {"train": found}
     if isinstance(found, MetricDataModule):
         parts = {name: getattr(found, name) for name in PARTS[:3] if getattr(found, name) is not None}
-    labels, whole = [labels_of(part) for part in parts.values()], ConcatDataset(list(parts.values()))  # type: ignore[var-annotated]
+    labels = [labels_of(part) for part in parts.values()]
+    whole: ConcatDataset = ConcatDataset(list(parts.values()))
     rows, sizes = np.arange(len(whole)).astype(str), list(map(len, labels))
     # Reading every input would take an epoch, so a few stand for the contents.
     probe = Items(whole).load(np.linspace(0, len(rows) - 1, 16).astype(int))
     if not isinstance(probe, torch.Tensor):
-        raise InputError(
-            "A run needs one tensor as each input. For more, use MetricModule in your own Trainer."
-        )
+        raise InputError("A run needs one tensor as each input. For more, use your own Trainer.")
     digests = np.strings.add(f"{hashes([probe.double().numpy().round(3).tobytes()])[0]}-", rows)
     each = zip(map(groups_of, parts.values()), sizes, strict=True)
     groups = np.concatenate([[""] * size if given is None else given.astype(str) for given, size in each])

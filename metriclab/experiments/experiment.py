@@ -62,27 +62,23 @@ def build_experiment(settings: Settings, source: Source | None = None, download:
         train_size = None
 
     sizes = np.unique(data.parts["train"].labels, return_counts=True)[1]
-    rows = int(sizes.sum()), len(data.splits.samples) - len(data.splits.train)
-    device, dtype = hardware_of(settings.trainer)
-    facts = Facts(
-        *rows, len(sizes), width, device, dtype, joblib.cpu_count(), data.source.image_size, head_dim
-    )
+    rows, held_out = int(sizes.sum()), len(data.splits.samples) - len(data.splits.train)
+    machine = *hardware_of(settings.trainer), joblib.cpu_count()
+    facts = Facts(rows, held_out, len(sizes), width, *machine, data.source.image_size, head_dim)
     resolved = resolve(settings, _with_backbone(facts, settings, encoder, train_size))
 
     if (backbone := settings.backbone) and encoder:
         backbone.freeze(encoder, resolved.train_blocks, resolved.drop_tokens, resolved.freeze_batch_norm)
-    model = Embedder(
-        encoder, replace(settings.head, dim=resolved.dim).create(width) if settings.head else head
-    )
+    if settings.head:
+        head = replace(settings.head, dim=resolved.dim).create(width)
+    model = Embedder(encoder, head)
     inherits_head = False
     if parent := settings.run.init_from:
         inherits_head = inherit(model, Path(parent).expanduser())
         taken = "weights" if inherits_head else "backbone, but not the head,"
         data.notes.append(f"Starting from the {taken} of {parent}.")
     if resolved.max_steps and not any(weight.requires_grad for weight in model.parameters()):
-        raise InputError(
-            "The backbone and the head are fixed, so nothing can learn. Set trainer.max_steps=0."
-        )
+        raise InputError("Backbone and head are fixed, so nothing can learn. Set trainer.max_steps=0.")
     if settings.run.chunk_size:
         require_fixed_batch_norm(model.train())
     loss, miner = _method(settings, resolved, sizes)
@@ -125,7 +121,7 @@ def _with_backbone(
 
 def _own_head(node: Any, width: int) -> tuple[Any, int]:
     """The module, and the dimensions of its output."""
-    head = build(filled_in(node, {"in_features": width}) if isinstance(node, dict) else node, "head")
+    head = build(filled_in(node, {"in_features": width}), "head")
     try:
         return head, infer(head, torch.ones(2, width), torch.float32).shape[1]
     except (RuntimeError, AttributeError, IndexError) as error:
@@ -138,6 +134,12 @@ def _method(settings: Settings, resolved: Resolved, class_sizes: np.ndarray) -> 
     run, config = settings.run, resolved.config
     loss, node = as_loss(build(config["loss"], "loss")), config.get("miner")
     miner = as_miner(build(node, "miner")) if not isinstance(node, dict) or "_target_" in node else None
+    needed = len(class_sizes), resolved.dim
+    if loss.proxies is not None and (len(loss.proxies) < needed[0] or loss.proxies.shape[-1] != needed[1]):
+        raise InputError(
+            f"The loss's proxies have shape {tuple(loss.proxies.shape)}, but this run trains on {needed[0]} "
+            f"classes with embeddings of {needed[1]} dimensions. Make the loss for those numbers."
+        )
     if run.memory and not loss.takes_miner:
         raise PairingError("A cross-batch memory serves pair and triplet losses only. Set memory=0.")
     if miner and not loss.can_use(miner):

@@ -7,6 +7,7 @@ its box and the bytes that were decoded for it.
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib.metadata import version
 
 import numpy as np
@@ -24,6 +25,7 @@ from metriclab.training.ranks import Rank
 REVISION = 2  # raise it with any change to decoding, resizing or pooling
 MODEST_BYTES = 4 * 10**9  # of tokens: so many are cached unasked, and can stay in memory if need be
 _FILE_BYTES = 2**29  # of tokens: no more than this waits in memory, or is lost to a stop
+version_of = cache(version)
 
 
 class FeatureCache:
@@ -47,17 +49,15 @@ class FeatureCache:
         name = _identity((spec, cut), encoder.state_dict().values() if enabled else (), rank)
         # For each key that the check gave, that of the bytes decoded. They differ if a photo is edited.
         self._decoded: dict[str, str] = {}
-        self._features = _Shelf(
-            encoder, rank, ArrayStore("features", name) if enabled else None, self._decoded
-        )
+        store = ArrayStore("features", name) if enabled else None
+        self._features = _Shelf(encoder, rank, store, self._decoded)
         self._tokens = None
         if tokens:
             lower = LowerHalf(encoder)
             fixed = (value for value in encoder.parameters() if not value.requires_grad)
             name = _identity((replace(spec, pooling="native"), cut), fixed, rank)
-            self._tokens = _Shelf(
-                lower, rank, ArrayStore("tokens", name), self._decoded, lower.bytes_each(size)
-            )
+            store = ArrayStore("tokens", name)
+            self._tokens = _Shelf(lower, rank, store, self._decoded, lower.bytes_each(size))
 
     def features(self, samples: Samples, part: str) -> Tensor:
         """N × width, on the CPU."""
@@ -98,10 +98,9 @@ class _Shelf:
             stores = self.rank.first_does(lambda: bool(lacking) and self._has_room(size))
             pieces = np.array_split(missing, 1 + size // _FILE_BYTES)
             for number, rows in enumerate(pieces, 1):
-                count = f" ({number} of {len(pieces)})" * (len(pieces) > 1)
-                new = self.rank.embed(
-                    self.network, source, rows, f"Embedding {part} images, untrained{count}"
-                )
+                count = f" ({number} of {len(pieces)})" if len(pieces) > 1 else ""
+                title = f"Embedding {part} images, untrained{count}"
+                new = self.rank.embed(self.network, source, rows, title)
                 self._keep([keys[row] for row in rows], new.cpu().numpy(), stores)
         return [self.known[key] for key in keys]
 
@@ -133,7 +132,7 @@ def _key(samples: Samples, row: int, digest: str = "") -> str:
 
 
 def _identity(settings: object, weights: Iterable[Tensor], rank: Rank) -> str:
-    libraries = [version(name) for name in ("pillow", "timm", "torchvision")]
+    libraries = [version_of(name) for name in ("pillow", "timm", "torchvision")]
     digest = hashlib.sha256(repr((REVISION, settings, rank.dtype, rank.device.type, libraries)).encode())
     for value in weights:
         digest.update(value.detach().cpu().numpy().tobytes())

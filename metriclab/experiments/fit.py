@@ -32,7 +32,7 @@ def fit(
     listeners: Sequence[Listener],
 ) -> Best:
     """The best model on validation or, with no validation, the last."""
-    experiment, rank = cached.experiment, cached.rank
+    experiment, rank, settings = cached.experiment, cached.rank, cached.experiment.settings.trainer
     curves, start = Curves(folder.curves_file, listeners), None
     if saved := rank.first_does(lambda: _saved_state(cached, scorer, folder)):
         say(f"Resuming after step {saved['global_step']}.")
@@ -47,16 +47,12 @@ def fit(
 
     module, data = module_for(cached, scorer), datamodule_for(cached, scorer)
     cached.network.train()
-    health, best, signals = (
-        Health(),
-        BestWeights(start if experiment.resolved.keep_start else None),
-        HeldSignals(),
-    )
-    last = LastCheckpoint(
-        folder.checkpoint, experiment.settings.trainer.checkpoint_minutes, signals, health.check
-    )
-    ours = [health, *callbacks, best, Progress(), curves, last]
-    trainer = trainer_for(experiment, rank, folder.path, ours, loggers, io := AtomicCheckpoints(saved))
+    health, signals, io = Health(), HeldSignals(), AtomicCheckpoints(saved)
+    best = BestWeights(start if experiment.resolved.keep_start else None)
+    minutes = settings.checkpoint_minutes if settings.enable_checkpointing else None
+    last = LastCheckpoint(folder.checkpoint, minutes, signals, health.check)
+    every = [health, best, *callbacks, Progress(), curves, last]
+    trainer = trainer_for(experiment, rank, folder.path, every, loggers, io)
     del saved  # Lightning lets go of it once it is restored
     with signals, memory_reused():
         trainer.fit(module, data, ckpt_path=folder.checkpoint if io.loaded else None)

@@ -52,11 +52,10 @@ def module_for(cached: Cached, scorer: Scorer) -> MetricModule:
 def datamodule_for(cached: Cached, scorer: Scorer) -> MetricDataModule:
     experiment, parts = cached.experiment, cached.experiment.data.parts
     run, sampler = experiment.settings.run, experiment.resolved.config["sampler"]
-    per_class = (
-        (sampler := dict(sampler)).pop("per_class", run.per_class)
-        if isinstance(sampler, dict)
-        else run.per_class
-    )
+    per_class = run.per_class
+    if isinstance(sampler, dict):
+        sampler = dict(sampler)
+        per_class = sampler.pop("per_class", per_class)
     train, val = Labelled(cached.inputs("train"), parts["train"].labels), None
     if "val" in parts:
         val = Labelled(scorer.inputs["val"], parts["val"].labels, parts["val"].groups)
@@ -86,19 +85,16 @@ def optimizer_for(experiment: Experiment, network: Embedder) -> Callable[[Iterab
             raise InputError("In a run, set optimizer.loss_lr in place of the module's loss_lr.")
         own, trained = dict.fromkeys(network.parameters()), dict.fromkeys(trainable)
         head = set(network.head.parameters())
-        groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
+        groups: dict[tuple[float, float | None], dict[str, Any]] = {}
         for weight in own | trained:
             rate = rates.head_lr if weight in head else rates.lr if weight in own else rates.loss_lr
             decays = weight in own and weight.ndim > 1  # not biases, norms' gains or the loss's weights
-            group = groups.setdefault((rate, node.get("weight_decay") if decays else 0.0), [])
-            group += [weight] if weight in trained else []
-        return make(
-            [
-                {"params": weights, "lr": rate} | ({} if decay is None else {"weight_decay": decay})
-                for (rate, decay), weights in groups.items()
-                if weights
-            ]
-        )
+            decay = node.get("weight_decay") if decays else 0.0
+            options = {"lr": rate} if decay is None else {"lr": rate, "weight_decay": decay}
+            group = groups.setdefault((rate, decay), {"params": [], **options})
+            if weight in trained:
+                group["params"].append(weight)
+        return make([group for group in groups.values() if group["params"]])
 
     return create
 
@@ -132,41 +128,46 @@ def trainer_for(
         "accumulate_grad_batches": settings.accumulate_grad_batches,
         "gradient_clip_val": settings.gradient_clip_val,
         "log_every_n_steps": settings.log_every,
-        "limit_val_batches": None if "val" in experiment.data.parts else 0,
+        "limit_val_batches": settings.limit_val_batches if "val" in experiment.data.parts else 0,
         "num_sanity_val_steps": 0,
         "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
         "enable_model_summary": any(isinstance(callback, ModelSummary) for callback in callbacks),
+        "check_val_every_n_epoch": None,
+        "val_check_interval": settings.val_time or resolved.val_every * settings.accumulate_grad_batches,
+        "limit_train_batches": settings.limit_train_batches,
         "enable_checkpointing": bool(callbacks),
     }
-    if "check_val_every_n_epoch" not in given:
-        interval = resolved.val_every * settings.accumulate_grad_batches
-        arguments |= {"check_val_every_n_epoch": None, "val_check_interval": interval}
     if rank.count > 1:
         # DDP rearranges its gradients after a process's first step, unless it looks for unused ones. With
         # three terms, gloo's sums depend on that order, and a resumed run would round differently.
-        arguments["strategy"] = DDPStrategy(
-            find_unused_parameters=rank.count > 2 and rank.device.type == "cpu"
-        )
-    if (
-        isinstance(name := given.get("profiler"), str) and name in _PROFILERS
-    ):  # Lightning's note would be silenced
-        given["profiler"] = _PROFILERS[name](dirpath=folder, filename="profile")
+        keeps_order = rank.count > 2 and rank.device.type == "cpu"
+        arguments["strategy"] = DDPStrategy(find_unused_parameters=keeps_order)
+    if profiler := _PROFILERS.get(str(given.get("profiler"))):  # Lightning's note would be silenced
+        given["profiler"] = profiler(dirpath=folder, filename="profile")
     plugins = [environment, io or AtomicCheckpoints(), *listed(given.pop("plugins", None))]
+    arguments |= given | {"callbacks": list(callbacks), "logger": list(loggers) or False, "plugins": plugins}
     try:
-        return Trainer(
-            **arguments | given, callbacks=list(callbacks), logger=list(loggers) or False, plugins=plugins
-        )
-    except (MisconfigurationException, ValueError, TypeError) as error:
+        return Trainer(**arguments)
+    except (MisconfigurationException, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"Lightning's Trainer refused the trainer settings: {error}") from error
 
 
-def listed(built: Any) -> list[Any]:
-    """One object, a list of them or a dictionary of named ones, as a list."""
-    if isinstance(built, dict | list | tuple):
-        return [
-            item for each in (built.values() if isinstance(built, dict) else built) for item in listed(each)
-        ]
-    return [] if built is None else [built]
+def listed(node: Any) -> list[Any]:
+    """One part, a list of them or a dictionary of named ones, as a list."""
+    if isinstance(node, dict) and "_target_" not in node:
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        return [item for each in node for item in listed(each)]
+    return [] if node is None else [node]
+
+
+def require_instance(part: Any, kind: type, where: str) -> Any:
+    if not isinstance(part, kind):
+        raise InputError(
+            f"{where} takes Lightning's {kind.__name__} objects, or files that give each a _target_, "
+            f"not {part!r:.80}."
+        )
+    return part
 
 
 @contextmanager

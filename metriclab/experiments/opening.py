@@ -5,23 +5,25 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
 from metriclab import __version__
 from metriclab.console import say
+from metriclab.data.splits import Splits
 from metriclab.errors import InputError
 from metriclab.experiments.code import described
 from metriclab.experiments.config import PairingError, compose_config
 from metriclab.experiments.dataset import sizes_of
 from metriclab.experiments.experiment import Experiment
+from metriclab.experiments.features import version_of
 from metriclab.experiments.overrides import key_of
 from metriclab.runs.config import Config, decisive, differences, with_stored_defaults, with_values
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.migrations import AS_FORMAT_1, as_read_then, keeps_format1_split
 from metriclab.training.ranks import Rank
+
+_LIBRARIES = ("torch", "torchvision", "timm", "pytorch-lightning", "numpy", "pillow")
 
 
 def folder_for(run_dir: str | None) -> Path:
@@ -65,56 +67,51 @@ def as_started(config: Config) -> Config:
 @contextmanager
 def opened(experiment: Experiment, rank: Rank, asked: Config) -> Iterator[RunFolder]:
     """The folder, which the first rank holds for writing unless the run has finished there."""
-    config, fingerprint = described(experiment.resolved.config), experiment.data.splits.fingerprint()
-    views = rank.everyone((used := decisive(config), fingerprint))
+    config, splits = described(experiment.resolved.config), experiment.data.splits
+    used, fingerprint = decisive(config), splits.fingerprint()
+    views = rank.everyone((used, fingerprint))
     if any(view != views[0] for view in views):
         raise InputError("The nodes differ in their settings or data. Give each the same of both.")
     folder = RunFolder(rank.first_does(lambda: folder_for(config["run_dir"])))
     config |= {"run_dir": str(folder.path), "release": __version__}
     with ExitStack() as held:
-        rank.first_does(lambda: _claim(folder, config, experiment, fingerprint, held))
+        is_new = rank.first_does(lambda: _claim(folder, config, splits, fingerprint, held))
         today = decisive(described(asked))
-        if kept := [
-            f"{name}={value}" for name, value in used.items() if today.get(name) not in (value, "auto", None)
-        ]:
-            say(f"Another release started this run, which keeps its settings: {', '.join(kept)}.")
-        yield folder
+        changed = (name for name in used if today.get(name) not in (used[name], "auto", None))
+        if kept := ", ".join(f"{name}={used[name]}" for name in changed):
+            say(f"Another release started this run, which keeps its settings: {kept}.")
+        try:
+            yield folder
+        except InputError:
+            if is_new and not folder.checkpoint.exists():  # so that the corrected command is not refused
+                (folder.path / "config.yaml").unlink(missing_ok=True)
+            raise
 
 
-def _claim(
-    folder: RunFolder, config: Config, experiment: Experiment, fingerprint: str, held: ExitStack
-) -> None:
+def _claim(folder: RunFolder, config: Config, splits: Splits, fingerprint: str, held: ExitStack) -> bool:
+    """Whether the run is a new one."""
     if (folder.path / "sweep.json").is_file():
-        raise InputError(
-            f"{folder.path} holds a sweep. Add -m to add this run to it, or choose another run_dir."
-        )
+        raise InputError(f"{folder.path} holds a sweep. Add -m to join it, or choose another run_dir.")
     if folder.is_foreign:
         raise InputError(f"{folder.path} is neither a run nor an empty folder. Choose another run_dir.")
     if not folder.finished:
         held.enter_context(folder.claim())
     if not folder.configured:
+        versions = {"python": platform.python_version(), "metriclab": __version__}
         record = {
             "id": secrets.token_hex(6),
             "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
             "fingerprint": fingerprint,
-            "splits": sizes_of(experiment.data.splits),
-            "versions": _versions(),
+            "splits": sizes_of(splits),
+            "versions": versions | {name: version_of(name) for name in _LIBRARIES},
         }
-        folder.start(config, record, experiment.data.splits)
-    elif (changes := differences(folder.config(), config)) or folder.record().get(
-        "fingerprint"
-    ) != fingerprint:
+        folder.start(config, record, splits)
+        return True
+    changes = differences(folder.config(), config)
+    if changes or folder.record().get("fingerprint") != fingerprint:
         cause = "; ".join(changes) or "the data's contents"
-        inherit = f"; init_from={folder.path} would start it from that run's weights" * folder.finished
-        raise InputError(
-            f"{folder.path} holds a run that differs from this one in {cause}. "
-            f"Choose another run_dir{inherit}."
-        )
-
-
-@cache
-def _versions() -> dict[str, str]:
-    libraries = ("torch", "torchvision", "timm", "pytorch-lightning", "numpy", "pillow")
-    return {"python": platform.python_version(), "metriclab": __version__} | {
-        name: version(name) for name in libraries
-    }
+        advice = "Choose another run_dir"
+        if folder.finished:
+            advice += f"; init_from={folder.path} would start it from that run's weights"
+        raise InputError(f"{folder.path} holds a run that differs from this one in {cause}. {advice}.")
+    return False

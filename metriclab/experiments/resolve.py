@@ -9,7 +9,7 @@ import torch
 from metriclab.data.transforms import Augmentation
 from metriclab.errors import InputError
 from metriclab.experiments.features import MODEST_BYTES
-from metriclab.experiments.settings import Auto, Settings
+from metriclab.experiments.settings import Auto, Settings, TrainerSettings
 from metriclab.runs.config import Config, flatten
 from metriclab.training.datamodule import batches_per_epoch
 from metriclab.training.ranks import PRECISIONS
@@ -76,7 +76,8 @@ def resolve(settings: Settings, facts: Facts) -> Resolved:
     decodes = facts.image_size and facts.device != "cpu" and not (on_features or on_tokens)
     factor = 100 if "SGD" in str(flatten(settings.config).get("optimizer._target_")) else 1
     lr = _or(settings.optimizer.lr, factor * (_learning_rate(facts, blocks) if fine_tunes else 5e-4))
-    steps = _steps(settings, facts.train_rows, least=300 if on_features else 100)
+    epoch = _steps_per_epoch(settings, facts.train_rows)
+    steps = _steps(settings, facts.train_rows, epoch, least=300 if on_features else 100)
     dim = facts.head_dim or _or(settings.head.dim if settings.head else "auto", min(facts.width, 512))
     values: dict[str, Any] = {
         "train_blocks": blocks,
@@ -89,35 +90,28 @@ def resolve(settings: Settings, facts: Facts) -> Resolved:
         "head_lr": _or(settings.optimizer.head_lr, lr),
         "loss_lr": _or(settings.optimizer.loss_lr, 1e-2 * factor),
         "max_steps": steps,
-        "val_every": _or(trainer.val_every, max(1, math.ceil(steps / 5))),
+        "val_every": _or(trainer.val_every, max(1, _validation_interval(trainer, steps, epoch))),
         "workers": _or(trainer.workers, min(8, max(1, facts.cores // trainer.devices - 1)) if decodes else 0),
-        "keep_start": _or(settings.run.keep_start, True),
+        # Scores on a part of the validation set cannot be compared with the start's.
+        "keep_start": _or(settings.run.keep_start, trainer.limit_val_batches is None),
     }
     # Any part may leave an argument of these names to the run.
-    shape = {
-        "num_classes": facts.classes,
-        "in_features": facts.width,
-        "embedding_dim": dim,
-        "embedding_size": dim,
-    }
-    shape |= {"total_steps": steps, "T_max": steps, "step_size": max(1, math.ceil(steps / 3))}
-    given = {
-        "image_size": facts.image_size,
-        "accelerator": facts.device,
-        "precision": PRECISIONS[facts.dtype],
-    }
-    config = filled_in(settings.config, values | shape | given)
+    given: dict[str, Any] = {"num_classes": facts.classes, "in_features": facts.width}
+    given |= {"embedding_dim": dim, "embedding_size": dim, "image_size": facts.image_size}
+    given |= {"total_steps": steps, "total_iters": steps, "T_max": steps}
+    given |= {"step_size": max(1, math.ceil(steps / 3))}
+    given |= {"accelerator": facts.device, "precision": PRECISIONS[facts.dtype]}
+    config = filled_in(settings.config, values | given)
     asked, now = flatten(settings.config), flatten(config)
     config["resolved"] = [name for name in asked if asked[name] == "auto" != now[name]]
     return Resolved(**values, config=config)
 
 
-def filled_in(node: Config, values: dict[str, Any]) -> Config:
+def filled_in(node: Any, values: dict[str, Any]) -> Any:
     """`node` with a value for each `auto`, at any depth, whose key `values` has."""
-    return {
-        key: filled_in(value, values) if isinstance(value, dict) else _or(value, values.get(key, value))
-        for key, value in node.items()
-    }
+    if isinstance(node, dict):
+        return {key: _or(filled_in(value, values), values.get(key, "auto")) for key, value in node.items()}
+    return [filled_in(item, values) for item in node] if isinstance(node, list) else node
 
 
 def _transformer_savings(settings: Settings, facts: Facts) -> tuple[int | None, float]:
@@ -137,12 +131,32 @@ def _learning_rate(facts: Facts, train_blocks: int | None) -> float:
     return 5e-5 if facts.batch_norm else 4e-5 if train_blocks or facts.partly_frozen else 2e-5
 
 
-def _steps(settings: Settings, rows: int, least: int) -> int:
-    trainer, batch_size = settings.trainer, settings.run.batch_size * settings.trainer.accumulate_grad_batches
+def _steps_per_epoch(settings: Settings, rows: int) -> int:
+    accumulated, limit = settings.trainer.accumulate_grad_batches, settings.trainer.limit_train_batches
+    batches = batches_per_epoch(rows, settings.run.batch_size, accumulated)
+    if limit is not None:
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    if not batches or batches % accumulated:
+        raise InputError(f"trainer.limit_train_batches must leave whole steps, not {batches} batches.")
+    return batches // accumulated
+
+
+def _steps(settings: Settings, rows: int, epoch: int, least: int) -> int:
+    trainer = settings.trainer
     if trainer.max_epochs is None:
-        return _or(trainer.max_steps, min(max(EPOCHS * rows // batch_size, least), 10_000))
-    steps = trainer.max_epochs * batches_per_epoch(rows, batch_size)
-    return min(steps, _or(trainer.max_steps, steps))
+        usual = EPOCHS * rows // (settings.run.batch_size * trainer.accumulate_grad_batches)
+        return _or(trainer.max_steps, min(max(usual, least), 10_000))
+    return min(trainer.max_epochs * epoch, _or(trainer.max_steps, trainer.max_epochs * epoch))
+
+
+def _validation_interval(trainer: TrainerSettings, steps: int, epoch: int) -> int:
+    """In steps, also where Lightning's arguments give it: by epochs, it would not validate the last step."""
+    interval, epochs = trainer.val_check_interval, trainer.check_val_every_n_epoch
+    if isinstance(interval, int):
+        return math.ceil(interval / trainer.accumulate_grad_batches)
+    if isinstance(interval, float) or epochs:
+        return int((interval if isinstance(interval, float) else 1) * (epochs or 1) * epoch)
+    return math.ceil(steps / 5)
 
 
 def _caches_tokens(settings: Settings, facts: Facts, has_fixed_blocks: bool) -> bool:

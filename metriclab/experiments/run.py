@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from pytorch_lightning import Callback
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from metriclab.cache.leases import cache_lease
 from metriclab.console import console, say, say_once
-from metriclab.errors import RunError
+from metriclab.errors import InputError, RunError
 from metriclab.experiments.caching import Cached
 from metriclab.experiments.code import with_code
 from metriclab.experiments.components import build
@@ -19,7 +20,7 @@ from metriclab.experiments.dashboards import loggers_for
 from metriclab.experiments.experiment import Experiment, build_experiment
 from metriclab.experiments.fit import fit
 from metriclab.experiments.hardware import hardware_of, join
-from metriclab.experiments.lightning import listed, quietly, trainer_for
+from metriclab.experiments.lightning import listed, quietly, require_instance, trainer_for
 from metriclab.experiments.opening import as_started, folder_for, opened
 from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.scoring import Scorer
@@ -55,6 +56,7 @@ def run_experiment(
     with _explaining(), cache_lease(), quietly():
         experiment = build_experiment(settings)
         callbacks = listed([build(experiment.resolved.config.get("callbacks"), "callbacks"), callbacks])
+        callbacks = [require_instance(callback, Callback, "callbacks") for callback in callbacks]
         if any(settings.trainer_arguments.values()):  # so that what Lightning refuses leaves no folder
             trainer_for(experiment, rank, Path())
         with opened(experiment, rank, asked=config) as folder:
@@ -89,9 +91,7 @@ def _train(
         try:
             best = fit(cached, scorer, folder, callbacks, loggers, listeners)
         except BaseException:
-            cached.network.load_state_dict(
-                start
-            )  # the user's own network is the baseline of the next try too
+            cached.network.load_state_dict(start)  # the user's own network is the next try's baseline too
             raise
         scorer.finish(folder, scorer.keep(best, start))
     if rank.is_first and not experiment.settings.trainer.keep_checkpoint:
@@ -99,26 +99,21 @@ def _train(
 
 
 def _plan(experiment: Experiment, rank: Rank) -> str:
-    backbone, resolved, choices = (
-        experiment.settings.backbone,
-        experiment.resolved,
-        experiment.resolved.config["choices"],
-    )
-    model = backbone.name if backbone else "A head"
+    settings, resolved = experiment.settings, experiment.resolved
+    model = settings.backbone.name if settings.backbone else "A head"
     if size := experiment.data.source.image_size:
-        model += f" at {size} px" + f", trained at {experiment.train_size}" * bool(experiment.train_size)
-        model += ", frozen (embedded once, so with no augmentation)" * resolved.cache_features
-        model += ", on cached tokens (so with no crops or flips)" * resolved.cache_tokens
-    usual = (None, "none", "class_balanced")
-    method = {
-        choices[group]: group for group in ("loss", "sampler", "miner") if choices.get(group) not in usual
-    }
-    hardware = (
-        f"{rank.count} × " * (rank.count > 1)
-        + f"{rank.device.type} in {str(rank.dtype).removeprefix('torch.')}"
-    )
-    work = f"{resolved.max_steps:,} steps of {experiment.settings.run.batch_size}"
-    return f"{model}: {', '.join(f'{group}={name}' for name, group in method.items())}; {work} on {hardware}."
+        model += f" at {size} px"
+        if experiment.train_size:
+            model += f", trained at {experiment.train_size}"
+        if resolved.cache_features:
+            model += ", frozen (embedded once, so with no augmentation)"
+        if resolved.cache_tokens:
+            model += ", on cached tokens (so with no crops or flips)"
+    named = {resolved.config["choices"].get(group): group for group in ("loss", "sampler", "miner")}
+    method = (f"{named[name]}={name}" for name in named if name not in (None, "none", "class_balanced"))
+    devices = f"{rank.count} × {rank.device.type}" if rank.count > 1 else rank.device.type
+    work = f"{resolved.max_steps:,} steps of {settings.run.batch_size}"
+    return f"{model}: {', '.join(method)}; {work} on {devices} in {str(rank.dtype).removeprefix('torch.')}."
 
 
 @contextmanager
@@ -128,16 +123,18 @@ def _explaining(folder: RunFolder | None = None) -> Iterator[None]:
         yield
     except RunError:
         raise
+    except MisconfigurationException as error:
+        raise InputError(f"Lightning refused this run's settings: {error}") from error
     except (MemoryError, RuntimeError, OSError, EOFError) as error:
+        if str(error).startswith("Early stopping conditioned on"):  # a name that is not logged
+            raise InputError(str(error)) from error
         waiting = any(frame.name == "_try_get_data" for frame in traceback.extract_tb(error.__traceback__))
         if waiting or re.search(r"DataLoader worker \(pid|shared memory", str(error)):
             advice = (
                 "A process that loads images has died, most likely for lack of memory or of room in "
                 "/dev/shm. Lower trainer.workers, and run the same command with the same run_dir."
             )
-        elif isinstance(error, MemoryError) or re.search(
-            "out of memory|allocate memory|ALLOC_FAILED", str(error)
-        ):
+        elif isinstance(error, MemoryError) or re.search("(out of|allocate) memory|ALLOC_FAILED", str(error)):
             advice = (
                 "Out of memory. Lower batch_size, data.image_size or memory, keep the batch with "
                 "chunk_size=32, or train less of the backbone (backbone.train_blocks=2), in a new run_dir."

@@ -29,12 +29,9 @@ class Scorer:
         self.untrained = {part: cached.features(part) for part in scored if part in self.parts}
         self.inputs = {part: cached.inputs(part) for part in self.untrained}
         encoder = self.experiment.model.encoder
-        self.baseline = Embedder(
-            encoder, Head(encoder.width if encoder else self.experiment.example.shape[1], None)
-        )
-        self.baseline_fits = (
-            bool(self.experiment.settings.head) and self.baseline.head.dim == self.experiment.resolved.dim
-        )
+        width = encoder.width if encoder else self.experiment.example.shape[1]
+        self.baseline = Embedder(encoder, Head(width, None))
+        self.baseline_fits = bool(self.experiment.settings.head) and width == self.experiment.resolved.dim
         node = self.experiment.resolved.config.get("distance")
         self.distance = None if node in (None, {}) else build(node, "distance")
 
@@ -44,10 +41,9 @@ class Scorer:
         return require_sound(self.rank.embed(self.cached.network, self.inputs[part], rows, title), step)
 
     def validation(self, embeddings: Tensor, own_distance: bool = True) -> Scores:
-        val, options = self.parts["val"], self._options(own_distance)
-        return self.rank.first_does(
-            lambda: self.evaluator.retrieval(embeddings, val.labels, groups=val.groups, **options)
-        )
+        val = self.parts["val"]
+        options = self._options(own_distance) | {"groups": val.groups}
+        return self.rank.first_does(lambda: self.evaluator.retrieval(embeddings, val.labels, **options))
 
     def validation_of(self, head: nn.Module) -> Scores | None:
         """The scores of `head` on the untrained backbone, if there is a validation part."""
@@ -61,11 +57,8 @@ class Scorer:
             return None
         test, options = self.parts["test"], self._options(own_distance)
         if gallery := self.parts.get("gallery"):
-            options |= {
-                "gallery": embeddings["gallery"],
-                "gallery_labels": gallery.labels,
-                "gallery_groups": gallery.groups,
-            }
+            options |= {"gallery": embeddings["gallery"], "gallery_labels": gallery.labels}
+            options["gallery_groups"] = gallery.groups
         return self.evaluator(embeddings["test"], test.labels, groups=test.groups, **options)
 
     def keep(self, best: Best, start: dict[str, Tensor]) -> Best:
@@ -88,9 +81,9 @@ class Scorer:
 
     def finish(self, folder: RunFolder, best: Best) -> None:
         """Score test, once, and write the results. The model must be at `best`."""
-        trained = (
-            None if best.weights is None else {part: self.embed(part, best.step) for part in self.untrained}
-        )
+        trained = None
+        if best.weights is not None:
+            trained = {part: self.embed(part, best.step) for part in self.untrained}
         self.rank.first_does(lambda: self._write(folder, best, trained))
 
     def _write(self, folder: RunFolder, best: Best, trained: dict[str, Tensor] | None) -> None:
@@ -120,6 +113,5 @@ class Scorer:
 
     def _options(self, own_distance: bool) -> dict[str, Any]:
         """The baseline's features are compared by the evaluator's metric: they know no other distance."""
-        return (
-            {"distance": on_arrays(self.distance, self.rank.device)} if own_distance and self.distance else {}
-        )
+        distance = self.distance if own_distance else None
+        return {"distance": on_arrays(distance, self.rank.device)} if distance else {}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,6 +16,7 @@ from metriclab.errors import InputError, unknown
 from metriclab.evaluation import Evaluator
 from metriclab.experiments.components import build, check, locate, signature_of, take
 from metriclab.experiments.config import PairingError
+from metriclab.experiments.overrides import key_of
 from metriclab.models.backbone import Backbone
 from metriclab.models.heads import LinearHead
 from metriclab.models.own import OPTIONS, OwnBackbone
@@ -24,6 +25,13 @@ from metriclab.ranges import require_count, require_within
 from metriclab.runs.config import Config
 
 Auto = Literal["auto"]
+_MAY_BE_ZERO = ("max_steps", "checkpoint_minutes", "workers", "gradient_clip_val", "limit_val_batches")
+_SET_ELSEWHERE = {  # arguments of Lightning's Trainer, and what does their job in a run
+    "logger": "logger=NAME",
+    "callbacks": "callbacks=NAME",
+    "overfit_batches": "data.train_images",
+    "limit_test_batches": "data.test_fraction or score_test=false",
+}
 
 
 @dataclass(frozen=True)
@@ -110,13 +118,25 @@ class TrainerSettings:
     precision: Precision = "auto"
     sync_batch_norm: bool = False
     workers: int | Auto = "auto"
+    # Lightning's own, which the schedule, the validations or the checkpoint must follow.
+    check_val_every_n_epoch: int | None = None
+    val_check_interval: Any = None
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    enable_checkpointing: bool = True
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, may_be_zero = getattr(self, field.name), ("max_steps", "checkpoint_minutes", "workers")
-            least = int(field.name not in (*may_be_zero, "gradient_clip_val"))
+        for name, value in vars(self).items():
+            least = int(name not in _MAY_BE_ZERO and type(value) is int)
             if type(value) in (int, float) and value < least:
-                raise InputError(f"trainer.{field.name} must be {least} or more, not {value}.")
+                raise InputError(f"trainer.{name} must be {least} or more, not {value}.")
+        if self.val_every != "auto" and (self.check_val_every_n_epoch or self.val_check_interval):
+            raise InputError("trainer.val_every says when to validate already. Set it to auto.")
+
+    @property
+    def val_time(self) -> Any:
+        """The time between validations, if they go by the clock."""
+        return None if isinstance(self.val_check_interval, int | float) else self.val_check_interval
 
     @property
     def processes(self) -> int:
@@ -148,20 +168,10 @@ class Settings:
         run, (data, reader) = take(RunSettings, config, "")[0], take(DataSettings, config["data"], "data")
         if data.transform and "augmentation" not in config["data"]:  # not photos of ours, so the reader's own
             data, reader = replace(data, transform=None), reader | {"transform": config["data"]["transform"]}
-        trainer, arguments = take(TrainerSettings, config["trainer"], "trainer")
-        for name in arguments.keys() - (taken := signature_of(Trainer)[0].keys() - {"logger", "callbacks"}):
-            raise unknown(
-                "setting", f"trainer.{name}", [f"trainer.{key}" for key in {*taken, *vars(trainer)}]
-            )
+        trainer, arguments = _trainer(config["trainer"])
         if run.batch_size % trainer.processes:
             raise InputError(f"{trainer.processes} devices cannot share batch_size={run.batch_size} evenly.")
-        optimizer, factory = OptimizerSettings(), config["optimizer"]
-        if not (callable(factory) or isinstance(factory, dict)):
-            raise InputError(
-                "Give what makes the optimizer, such as functools.partial(torch.optim.SGD, lr=0.1)."
-            )
-        if isinstance(factory, dict):
-            optimizer, factory = take(OptimizerSettings, factory, "optimizer")
+        optimizer, factory = _optimizer(config)
         nodes = config | {"data": reader, "optimizer": factory}
         for group in ("data", "head", "loss", "sampler", "module", "optimizer"):
             check(nodes[group], group, required=True)
@@ -176,39 +186,66 @@ class Settings:
         head = build(config["head"], "head") if _is_a(LinearHead, config["head"], "head") else None
         evaluator = _evaluator(config["evaluator"], own_distance=config.get("distance") not in (None, {}))
         backbone = _backbone(config.get("backbone"))
-        return cls(
-            config, run, data, reader, backbone, head, optimizer, factory, trainer, arguments, evaluator
+        parts = backbone, head, optimizer, factory
+        return cls(config, run, data, reader, *parts, trainer, arguments, evaluator)
+
+
+def _trainer(node: Config) -> tuple[TrainerSettings, Config]:
+    trainer, arguments = take(TrainerSettings, node, "trainer")
+    known = {*signature_of(Trainer)[0], *vars(trainer)}
+    for name in arguments:
+        if name in _SET_ELSEWHERE:
+            raise InputError(f"In a run, set {_SET_ELSEWHERE[name]} in place of trainer.{name}.")
+        if name not in known:
+            raise unknown("setting", f"trainer.{name}", [f"trainer.{key}" for key in known])
+    return trainer, arguments
+
+
+def _optimizer(config: Config) -> tuple[OptimizerSettings, Any]:
+    node, scheduler = config["optimizer"], config.get("scheduler")
+    if callable(node):
+        return OptimizerSettings(), node
+    if not isinstance(node, dict):
+        raise InputError("Give what makes the optimizer, such as functools.partial(torch.optim.SGD, lr=0.1).")
+    settings, node = take(OptimizerSettings, node, "optimizer")
+    is_used = isinstance(scheduler, dict) and settings.warmup in scheduler.values()
+    if settings.warmup and not is_used and "optimizer.warmup" in map(key_of, config["overrides"]):
+        raise InputError(
+            "This scheduler does not use optimizer.warmup. Leave it out, or use scheduler=constant."
         )
+    return settings, node
 
 
 def _backbone(node: Any) -> Backbone | None:
     if isinstance(node, nn.Module):
-        return OwnBackbone(name=type(node).__name__, make=lambda: node)
+        node = {"network": node}
+    if isinstance(node, dict) and isinstance(node.get("network"), nn.Module):  # an object, with our options
+        options = dict(node)
+        body = options.pop("network")
+        return _own_backbone(type(body).__name__, lambda: body, options)
     if not node or _is_a(Backbone, node, "backbone"):
         return build(node, "backbone") or None
     if not isinstance(node, dict):
         raise InputError(f"A backbone is a config's name or a torch.nn.Module, not {node!r:.80}.")
     # Our options may stand beside the network's own arguments. Where both have one, it is the network's.
     its_own = signature_of(locate(node, "backbone"))[0]
-    options = {
-        key: node[key] for key in OPTIONS if key in node and (key == "pretrained" or key not in its_own)
-    }
+    ours = (key for key in OPTIONS if key == "pretrained" or key not in its_own)
+    options = {key: node[key] for key in ours if key in node}
     network = {key: value for key, value in node.items() if key not in options or key in its_own}
     check(network, "backbone")
-    make = partial(build, network, "backbone")
-    return build({"_target_": OwnBackbone, **options}, "backbone", name=node["_target_"], make=make)
+    return _own_backbone(node["_target_"], partial(build, network, "backbone"), options)
+
+
+def _own_backbone(name: str, make: Callable[[], nn.Module], options: Config) -> Backbone:
+    return build({"_target_": OwnBackbone, **options}, "backbone", name=name, make=make)
 
 
 def _evaluator(node: Any, own_distance: bool) -> Evaluator:
     evaluator = build(node, "evaluator")
     if evaluator.metric == "precomputed":
-        raise InputError(
-            "A run scores embeddings, so its evaluator.metric cannot be precomputed. Use distance=."
-        )
+        raise InputError("A run's evaluator.metric cannot be precomputed. Use distance=.")
     if own_distance and ({evaluator.route, *evaluator.extras} & {"faiss", "gpu", "nmi", "knn", "forest"}):
-        raise InputError(
-            "A distance of your own needs evaluator=auto, and no nmi, knn or forest in its extras."
-        )
+        raise InputError("A distance of your own needs evaluator=auto, without nmi, knn or forest.")
     return evaluator
 
 

@@ -15,6 +15,7 @@ from metriclab.models.networks import NETWORKS, Expected, Library, Network, is_p
 from metriclab.models.pooling import Pooling
 from metriclab.ranges import require_count, require_within
 
+Resize = Literal["crop", "squash"]
 _HEADS = {"classif", "classifier", "fc", "head", "head_dist", "heads", "last_linear"}
 
 
@@ -54,19 +55,11 @@ class Backbone:
         return not (self.pretrained or self.weights)
 
     def encoder(
-        self,
-        pooling: Pooling,
-        size: int,
-        resize: Literal["crop", "squash"],
-        download: bool = True,
-        revision: int = REVISION,
+        self, pooling: Pooling, size: int, resize: Resize, download: bool = True, revision: int = REVISION
     ) -> Encoder:
         """With `revision` 1, it decodes and pools as the runs of format 1 did."""
-        expected = self.expects
-        crop = expected.crop_fraction if resize == "crop" else 1.0
-        preprocessing = Preprocessing(size, crop, resize, expected.interpolation, revision)
         name = NETWORKS[self.library].stored_name(self.name) if revision > 1 else self.name
-        spec = EncoderSpec(self.library, name, pooling, preprocessing, expected.mean, expected.std)
+        spec = self._spec(name, pooling, size, resize, revision)
         fetch = download and self.pretrained and not self.weights
         try:
             encoder = Encoder(spec, pretrained=fetch and not is_published(self.name))
@@ -86,6 +79,12 @@ class Backbone:
     def network(self, pooling: Pooling, size: int, download: bool = True) -> Network:
         """The bare network, for inputs that are normalised already."""
         return self.encoder(pooling, size, "squash", download).network
+
+    def _spec(self, name: str, pooling: Pooling, size: int, resize: Resize, revision: int) -> EncoderSpec:
+        expected = self.expects
+        crop = expected.crop_fraction if resize == "crop" else 1.0
+        preprocessing = Preprocessing(size, crop, resize, expected.interpolation, revision)
+        return EncoderSpec(self.library, name, pooling, preprocessing, expected.mean, expected.std)
 
     def _require_known(self) -> None:
         NETWORKS[self.library].expects(self.name)

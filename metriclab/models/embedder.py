@@ -39,9 +39,10 @@ class Encoder(nn.Module):
         self.spec, self.is_built_in = spec, network is None
         self.fixed: set[str] = set()  # names of the network's parts that stay in evaluation mode
         size = spec.preprocessing.size
-        self.network = network or NETWORKS[spec.library](
-            spec.name, size, spec.pooling != "native", pretrained
-        ).to(memory_format=torch.channels_last)
+        if network is None:
+            network = NETWORKS[spec.library](spec.name, size, spec.pooling != "native", pretrained)
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
         self._shortcuts: AbstractContextManager | None = None

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.data.decoding import REVISION
-from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
-from metriclab.models.backbone import Backbone
-from metriclab.models.embedder import Encoder, EncoderSpec
+from metriclab.models.backbone import Backbone, Resize
+from metriclab.models.embedder import Encoder
 from metriclab.models.networks import Expected, Network
 from metriclab.models.pooling import Pooling
 
@@ -62,33 +61,30 @@ class OwnBackbone(Backbone):
 
     @cached_property
     def from_scratch(self) -> bool:
-        """Unless `pretrained` says, a network has been trained if part of it is frozen or its gains vary."""
+        """Unless `pretrained` says, the weights tell."""
         if self.pretrained is not None:
             return not self.pretrained
-        norms = (part for part in self.body.modules() if "Norm" in type(part).__name__)
-        gains = [gain for part in norms if isinstance(gain := getattr(part, "weight", None), Tensor)]
-        frozen = not all(weight.requires_grad for weight in self.body.parameters())
-        return not (frozen or any(gain.min() != gain.max() for gain in gains))
+        return not learned_weights(self.body)
 
     def network(self, pooling: Pooling, size: int, download: bool = True) -> Network:
         return OwnNetwork(self.body, pooling != "native")
 
     def encoder(
-        self,
-        pooling: Pooling,
-        size: int,
-        resize: Literal["crop", "squash"],
-        download: bool = True,
-        revision: int = REVISION,
+        self, pooling: Pooling, size: int, resize: Resize, download: bool = True, revision: int = REVISION
     ) -> Encoder:
-        expected = self.expects
-        crop = expected.crop_fraction if resize == "crop" else 1.0
-        preprocessing = Preprocessing(size, crop, resize, expected.interpolation, revision)
-        spec = EncoderSpec(self.library, self.name, pooling, preprocessing, expected.mean, expected.std)
+        spec = self._spec(self.name, pooling, size, resize, revision)
         return Encoder(spec, network=self.network(pooling, size))
 
     def _require_known(self) -> None:
         pass
+
+
+def learned_weights(network: nn.Module) -> list[Tensor]:
+    """The weights that show earlier training: those that are frozen, and norms' gains that vary."""
+    norms = (part for part in network.modules() if "Norm" in type(part).__name__)
+    gains = [norm.weight for norm in norms if isinstance(getattr(norm, "weight", None), Tensor)]
+    frozen = [weight for weight in network.parameters() if not weight.requires_grad]
+    return frozen + [gain for gain in gains if gain.min() != gain.max()]  # type: ignore[operator, misc]
 
 
 class OwnEncoder(Encoder):

@@ -1,6 +1,7 @@
 """A run's config as plain data, and what in it decides the result."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from metriclab import __version__
@@ -10,18 +11,24 @@ Config = dict[str, Any]
 # What a stored config says about itself.
 RECORDS = ("config_dir", "choices", "overrides", "release", "resolved", "code")
 # Where and on what a run is carried out. The data's contents are compared through their fingerprint.
+_OF_TRAINER = (
+    *("accelerator", "devices", "num_nodes", "workers", "strategy", "profiler", "enable_progress_bar"),
+    *("log_every", "log_every_n_steps", "checkpoint_minutes", "keep_checkpoint", "enable_checkpointing"),
+)
 _INCIDENTAL = (
     *RECORDS[:-1],
     *("run_dir", "logger", "data.root", "data.image_root", "data.download", "evaluator.route"),
-    *(
-        f"trainer.{name}"
-        for name in ("accelerator", "devices", "num_nodes", "workers", "strategy", "profiler")
-    ),
-    *(f"trainer.{name}" for name in ("log_every", "checkpoint_minutes", "keep_checkpoint")),
+    *(f"trainer.{name}" for name in _OF_TRAINER),
 )
 NOTES = ("default_miner", "search", "_partial_", "_convert_")  # keys in a part's file that are no arguments
 _SHAPE = ("num_classes", "embedding_dim", "embedding_size", "in_features")
-FILLED_IN = (*_SHAPE, "total_steps", "T_max", "step_size")  # arguments that any part may leave at `auto`
+FILLED_IN = (
+    *_SHAPE,
+    "total_steps",
+    "total_iters",
+    "T_max",
+    "step_size",
+)  # any part may leave these at `auto`
 # What `auto` became follows from the machine or from other settings, so it is compared as `auto`.
 _DERIVED = (*FILLED_IN, "precision", "val_every", "freeze_batch_norm")
 
@@ -41,7 +48,7 @@ def decisive(config: Config) -> dict[str, Any]:
     return {
         name: "auto" if name in derived else value
         for name, value in flatten(config).items()
-        if value != {} and not _is_under(name, _INCIDENTAL) and set(name.split(".")).isdisjoint(NOTES)
+        if value != {} and _decides(name)
     }
 
 
@@ -93,6 +100,11 @@ def with_stored_defaults(stored: Config, now: Config) -> Config:
     old = decisive(stored)
     changed = changed_by_release(stored, now) & old.keys()
     return with_values(now, {name: old[name] for name in changed if "_target_" not in f"{name}{old[name]}"})
+
+
+@cache
+def _decides(name: str) -> bool:
+    return not _is_under(name, _INCIDENTAL) and set(name.split(".")).isdisjoint(NOTES)
 
 
 def _is_under(name: str, keys: Iterable[str]) -> bool:

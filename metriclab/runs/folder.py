@@ -94,11 +94,8 @@ class RunFolder:
     def metrics(self) -> dict[str, Any]:
         """`metrics.json`: the scores, and what they are of."""
         metrics = read_json(self.path / "metrics.json")
-        return (
-            metrics
-            if "baseline_is" in metrics or not self.configured
-            else migrated_metrics(metrics, self.config())
-        )
+        is_old = "baseline_is" not in metrics and self.configured
+        return migrated_metrics(metrics, self.config()) if is_old else metrics
 
     def curves(self) -> list[dict[str, float]]:
         with self.curves_file.open(newline="", encoding="utf-8") as file:
@@ -131,11 +128,9 @@ class RunFolder:
         self._write_json("run.json", record)
         if splits:
             self._write_json("split.json", _as_stored(splits), indent=None)
+        text = yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
         with replacing(self.path / "config.yaml") as path:
-            path.write_text(
-                yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True),
-                encoding="utf-8",
-            )
+            path.write_text(text, encoding="utf-8")
 
     def finish(self, metrics: dict[str, Any]) -> None:
         self._write_json("metrics.json", metrics)

@@ -28,27 +28,17 @@ def migrated_settings(old: dict[str, Any]) -> dict[str, Any]:
     """Settings by dotted name, of a run or of a tuning study, as they are written today."""
     if "optimizer.schedule" not in old:
         return old
-    new = {
-        name: value for name, value in old.items() if name not in ("trainer._target_", "optimizer.schedule")
-    }
-    new["optimizer._target_"] = new["optimizer._target_"].replace(
-        "metriclab.training.optimizers", "torch.optim"
-    )
+    new = {name: old[name] for name in old if name not in ("trainer._target_", "optimizer.schedule")}
+    optimizer = old["optimizer._target_"]
+    new["optimizer._target_"] = optimizer.replace("metriclab.training.optimizers", "torch.optim")
     new["scheduler._target_"] = f"metriclab.training.schedules.{old['optimizer.schedule']}"
     new["scheduler.warmup"] = old["optimizer.warmup"]
     new["sampler._target_"] = "metriclab.samplers.ClassBalancedSampler"
     if "miner.in_batch._target_" in old:  # the miner chose the batches
-        gone = (
-            "miner._target_",
-            "miner.in_batch.",
-            "miner.signature_loss.num_",
-            "miner.signature_loss.embedding_",
-        )
-        new = {name: value for name, value in new.items() if not name.startswith(gone)}
-        own = {
-            name: value for name, value in new.items() if name.startswith("miner.") and ".search" not in name
-        }
-        new |= {name.replace("miner", "sampler", 1): copy(value) for name, value in own.items()}
+        gone = re.compile(r"miner\.(_target_|in_batch\.|signature_loss\.(num|embedding)_)")
+        new = {name: value for name, value in new.items() if not gone.match(name)}
+        own = [name for name in new if name.startswith("miner.") and ".search" not in name]
+        new |= {name.replace("miner", "sampler", 1): copy(new[name]) for name in own}
         new["sampler._target_"] = "metriclab.samplers.StochasticClassSampler"
     added = _ADDED | dict.fromkeys(_NULL)
     if "data.cache_features" in old:
@@ -58,11 +48,11 @@ def migrated_settings(old: dict[str, Any]) -> dict[str, Any]:
 
 def migrated_config(stored: Config) -> Config:
     """A run's config, as it is written today."""
-    if (old := flatten(stored)) is (settings := migrated_settings(old)):
+    old = flatten(stored)
+    settings = migrated_settings(old)
+    if settings is old:
         return stored
-    settings |= {
-        name: value for name, value in AS_FORMAT_1.items() if "data.cache_features" in old or "." not in name
-    }
+    settings |= AS_FORMAT_1 if "data.cache_features" in old else {"keep_start": True}
     config: Config = {}
     for name, value in settings.items():
         node = config
@@ -81,7 +71,8 @@ def migrated_terms(old: dict[str, str], today: dict[str, str]) -> dict[str, str]
     """What a tuning study must keep the same. What it could not record is taken from `today`'s terms."""
     if (new := migrated_settings(old)) is old:
         return old
-    unrecorded = (*AS_FORMAT_1, "code.", *["sampler."] * ("sampler.lag" in new))  # the last repeats the miner
+    repeats = ["sampler."] if "sampler.lag" in new else []  # of the miner's settings
+    unrecorded = (*AS_FORMAT_1, "code.", *repeats)
     kept = decisive({name: value for name, value in new.items() if value != "{}"})
     return kept | {name: value for name, value in today.items() if name.startswith(unrecorded)}
 
@@ -99,27 +90,19 @@ def migrated_checkpoint(
     """A checkpoint as Lightning's. Without `baseline_fits`, the baseline is no longer a model to keep."""
     if old["format"] > 1:
         return old
-    peaks = [group["peak_lr"] for group in old["optimizer"]["param_groups"]]
-    new = _empty_checkpoint(old["step"], batches_per_epoch, peaks, scheduler)
-    for ours, theirs in zip(
-        old["optimizer"]["param_groups"], new["optimizer_states"][0]["param_groups"], strict=True
-    ):
-        ours |= {name: theirs[name] for name in ("lr", "initial_lr") if name in theirs}
-
-    def renamed(weights: dict[str, Any]) -> dict[str, Any]:
-        return {re.sub(r"^network\.", "model.", name): value for name, value in weights.items()}
-
+    groups = old["optimizer"]["param_groups"]
+    new = _empty_checkpoint(old["step"], batches_per_epoch, [group["peak_lr"] for group in groups], scheduler)
+    for group, scheduled in zip(groups, new["optimizer_states"][0]["param_groups"], strict=True):
+        group |= {name: scheduled[name] for name in ("lr", "initial_lr") if name in scheduled}
     best = old["best"] if old["best"]["weights"] or baseline_fits else {}
-    return (
-        new
-        | {
-            "state_dict": renamed(old["state_dict"]),
-            "optimizer_states": [old["optimizer"]],
-            "callbacks": {"BestWeights": best, "Curves": {"rows": old["curves"]}},
-            "MetricDataModule": old["batches"] | {"position": old["step"]},
-        }
-        | ({"MixedPrecision": old["precision"]} if old["precision"] else {})
-    )
+    if old["precision"]:
+        new["MixedPrecision"] = old["precision"]
+    return new | {
+        "state_dict": {re.sub(r"^network\.", "model.", name): v for name, v in old["state_dict"].items()},
+        "optimizer_states": [old["optimizer"]],
+        "callbacks": {"BestWeights": best, "Curves": {"rows": old["curves"]}},
+        "MetricDataModule": old["batches"] | {"position": old["step"]},
+    }
 
 
 def _empty_checkpoint(

@@ -46,9 +46,8 @@ class ClassBalancedSampler:
         self._roomy = self._pass_length >= 3 * (batch_size + per_class)
         self._passes_per_order = 1 if self._roomy else batch_size // math.gcd(batch_size, self._pass_length)
         two_visits_in_a_batch = self._pass_length < batch_size + per_class
-        self._period = np.lcm(
-            self._sizes, self._visit * (self._passes_per_order if two_visits_in_a_batch else 1)
-        )
+        visits = self._passes_per_order if two_visits_in_a_batch else 1
+        self._period = np.lcm(self._sizes, self._visit * visits)
         self._batches: tuple[int, np.ndarray] | None = None
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
@@ -108,9 +107,8 @@ def _shuffled(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.
     This is the swap-or-not shuffle: each round pairs the positions up, and a coin for each pair swaps it.
     """
     round_keys = _hash(_hash(keys) + _SHUFFLE_ROUNDS)
-    for round_key, pivot in zip(
-        round_keys, (round_keys % sizes.astype(np.uint64)).astype(np.int64), strict=True
-    ):
+    pivots = (round_keys % sizes.astype(np.uint64)).astype(np.int64)
+    for round_key, pivot in zip(round_keys, pivots, strict=True):
         partners = (pivot - positions) % sizes
         coins = _hash(round_key + np.maximum(positions, partners).astype(np.uint64)) >> 63
         positions = np.where(coins, partners, positions)

@@ -72,9 +72,7 @@ class StochasticClassSampler:
         sizes = np.bincount(labels)
         require_choice("features", features, ("bank", "fresh"))
         if not 1 <= per_class <= batch_size // 2:
-            raise InputError(
-                f"The sampler's per_class must be from 1 to half of batch_size, not {per_class}."
-            )
+            raise InputError(f"The sampler's per_class must be from 1 to batch_size / 2, not {per_class}.")
         if min([*alphas, 1 if beta is None else beta, refresh_every, lag]) < 1 or not alphas:
             raise InputError("The sampler's alphas, beta, refresh_every and lag must be 1 or more.")
         self.labels, self.sizes = labels, sizes
@@ -101,9 +99,7 @@ class StochasticClassSampler:
     @torch.no_grad()
     def __call__(self, step: int) -> np.ndarray:
         """The batch's rows and, when the bank is due, a second line of rows to embed and `observe`."""
-        if (
-            self.last_chosen.max() < 0
-        ):  # signatures start at their class means: random ones would mine at random
+        if self.last_chosen.max() < 0:  # signatures start at their class means, or would mine at random
             embeddings = self.embed(np.arange(len(self.labels)))
             point_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
             self.bank = embeddings if self.features == "bank" else self.bank

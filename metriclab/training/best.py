@@ -28,7 +28,8 @@ class BestWeights(Callback):
     def __init__(self, best: Best | None = None) -> None:
         self.best = best
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        # Here, and not later: a callback that averages weights is about to swap the scored ones out.
         so_far = self.best.scores["map@r"] if self.best and self.best.scores else -1
         if module.scores and module.scores["map@r"] > so_far:
             self.best = Best(trainer.global_step, module.scores, weights_of(module.model))

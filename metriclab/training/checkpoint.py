@@ -33,7 +33,8 @@ class AtomicCheckpoints(TorchCheckpointIO):
         self.loaded = loaded
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+        path = Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with replacing(path) as scratch:
                 with scratch.open("wb") as file:
@@ -72,11 +73,12 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 class LastCheckpoint(AfterStep, Checkpoint):
     """Saves after each validation, every so many `minutes`, and before obeying one of `signals`.
 
+    With None for `minutes`, it saves only for a signal.
     `is_sound` has the last word, since a state in doubt must not replace a good one.
     """
 
     def __init__(
-        self, path: Path, minutes: float, signals: HeldSignals, is_sound: Callable[[Trainer], bool]
+        self, path: Path, minutes: float | None, signals: HeldSignals, is_sound: Callable[[Trainer], bool]
     ) -> None:
         self.path, self.minutes, self.signals, self.is_sound = path, minutes, signals, is_sound
         self.stopped = False  # early, as by another callback; a resumed run must not train on
@@ -89,11 +91,11 @@ class LastCheckpoint(AfterStep, Checkpoint):
         self.rank, self.saved = Rank.of(trainer), time.monotonic()
 
     def after_step(self, trainer: Trainer, module: Any, validated: bool) -> None:
-        overdue = time.monotonic() - self.saved >= 60 * self.minutes
+        overdue = time.monotonic() - self.saved >= 60 * (self.minutes or 0)
         signals, clocks = zip(*self.rank.everyone((self.signals.take(), overdue)), strict=True)
         stops = list(dict.fromkeys(number for received in signals for number in received))
-        due = stops or any(clocks) or validated or is_milestone(trainer, trainer.global_step)
-        if due and (self.is_sound(trainer) or stops):
+        due = any(clocks) or validated or is_milestone(trainer, trainer.global_step)
+        if (stops or (due and self.minutes is not None)) and (self.is_sound(trainer) or stops):
             self.stopped = trainer.should_stop
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved = time.monotonic()

@@ -44,14 +44,14 @@ class Curves(AfterStep):
                 if (validated if name.startswith("val") else logged)
             }
             if logged and trainer.global_step % trainer.log_every_n_steps and not trainer.should_stop:  # type: ignore[attr-defined]
+                of_training = {name: values[name] for name in values if name.startswith("train")}
                 for logger in trainer.loggers:  # Lightning has sent them only this step's validation
-                    logger.log_metrics(
-                        {k: v for k, v in values.items() if k.startswith("train")}, trainer.global_step
-                    )
+                    logger.log_metrics(of_training, trainer.global_step)
             self.add(values | validation_row(trainer.global_step, module.scores if validated else None))
 
     def add(self, row: Row) -> None:
-        if again := bool(self.rows and self.rows[-1]["step"] == row["step"]):
+        again = self.rows and self.rows[-1]["step"] == row["step"]
+        if again:
             row = self.rows.pop() | row
         self.rows.append(row)
         if again or row.keys() - self.columns:

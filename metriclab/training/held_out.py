@@ -28,11 +28,7 @@ class HeldOutEmbeddings:
         self.labels += labels.flatten().tolist() if isinstance(labels, Tensor) else labels
 
     def score(
-        self,
-        trainer: Trainer,
-        loader: Any,
-        evaluate: Callable[..., dict[str, Any]],
-        distance: Distance | None,
+        self, trainer: Trainer, loader: Any, evaluate: Callable[..., dict], distance: Distance | None
     ) -> dict[str, Any]:
         """The scores of what was added since the last call. A few batches, to try the code, get none."""
         pieces, labels, self.embeddings, self.labels = self.embeddings, self.labels, [], []
@@ -42,9 +38,7 @@ class HeldOutEmbeddings:
         if isinstance(loader, list | tuple | dict) and all(hasattr(each, "dataset") for each in loaders):
             loader, *others = loaders
             if others:
-                raise InputError(
-                    "MetricModule scores one loader at a time. Give each to the Trainer in turn."
-                )
+                raise InputError("MetricModule scores one loader at a time. Give the Trainer each in turn.")
         embeddings, rank, sampler = torch.cat(pieces), Rank.of(trainer), getattr(loader, "sampler", None)
         in_order = isinstance(sampler, SequentialSampler)
         if isinstance(sampler, DistributedSampler):

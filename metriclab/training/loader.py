@@ -81,10 +81,10 @@ class BatchStream:
         self.rank, self.model = rank, model
 
     def connect(self, loss: Any) -> Any:
-        """The loss to train with, once a sampler that asks has seen the model and `loss`."""
-        self._connected, connect = True, getattr(self.sampler, "connect", None)
+        """The loss to train with, once a sampler with `connect` has seen the model and `loss`."""
+        self._connected = True
         embed = partial(self.rank.embed, self.model, self.inputs)
-        return (connect and connect(embed, loss)) or loss
+        return self.sampler.connect(embed, loss) or loss  # type: ignore[attr-defined]
 
     def observe(self, rows: Tensor | None, embeddings: Tensor) -> None:
         """Show the sampler a batch of all ranks. What is drawn next, as by a miner, is the same on each."""
@@ -112,27 +112,19 @@ class BatchStream:
 
     def _choose(self, number: int) -> np.ndarray:
         if not self._connected:
-            raise InputError(
-                "This sampler needs the model. Give trainer.fit the data module, not its loader."
-            )
+            raise InputError("This sampler needs the model. Give trainer.fit the data module, not a loader.")
         lines = np.atleast_2d(np.asarray(self.sampler(number)))
-        if (
-            lines.dtype.kind not in "iu"
-            or lines.ndim > 2
-            or not 0 <= lines.min() <= lines.max() < len(self.labels)
-        ):
-            raise InputError(
-                f"The sampler must give row numbers from 0 to {len(self.labels) - 1}, not {lines!s:.60}."
-            )
+        last = len(self.labels) - 1
+        if lines.dtype.kind not in "iu" or lines.ndim > 2 or not 0 <= lines.min() <= lines.max() <= last:
+            raise InputError(f"The sampler must give row numbers from 0 to {last}, not {lines!s:.60}.")
         if lines.shape[1] % self.rank.count:
             raise InputError(f"{self.rank.count} devices cannot share a batch of {lines.shape[1]} evenly.")
         return lines.astype(np.int64)  # a copy, since a sampler may reuse its array
 
     def _seed(self, stream: int) -> None:
         """Make what is drawn next a function of the seed and the batch, so no generator need be saved."""
-        seed = int(
-            np.random.SeedSequence([self.seed, max(self.position - 1, 0), stream, 2]).generate_state(1)[0]
-        )
+        entropy = [self.seed, max(self.position - 1, 0), stream, 2]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.rank.device.type != "cpu":
             torch.get_device_module(self.rank.device).manual_seed(seed)

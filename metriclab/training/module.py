@@ -208,22 +208,20 @@ class _Hooks(Callback):
     """What the module does between steps. As its own hooks, a subclass's would replace them."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.is_first_batch = True
         if stream := module._stream:
             stream.join(Rank.of(trainer), module)
         if module._plateau and not (trainer.enable_validation and trainer.val_dataloaders != []):
-            raise InputError(
-                "ReduceLROnPlateau follows val/map@r. Give validation data, or another scheduler."
-            )
+            raise InputError("ReduceLROnPlateau follows val/map@r, so it needs validation data.")
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         # Lightning validates when it is asked to stop, but not when it reaches `max_steps` inside an epoch.
         if trainer.global_step + 1 == trainer.max_steps and ends_step(trainer, batch_idx):
             trainer.should_stop = True
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        watched = trainer.is_last_batch or trainer.progress_bar_callback or not batch_idx
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        watched = trainer.is_last_batch or self.is_first_batch or trainer.progress_bar_callback
+        self.is_first_batch = False
         if outputs and "loss" in outputs and (watched or is_logged(trainer, trainer.global_step)):
             module.log("train/loss", outputs["loss"] * trainer.accumulate_grad_batches, prog_bar=True)
 

@@ -15,6 +15,7 @@ from metriclab.models.inputs import Inputs, embed, infer
 
 T = TypeVar("T")
 PRECISIONS = {torch.float32: "32-true", torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
+_DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ class Rank:
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
-        dtype = next(
-            (dtype for dtype, name in PRECISIONS.items() if name == trainer.precision), torch.float32
-        )
+        dtype = _DTYPES.get(trainer.precision, torch.float32)
         return cls(trainer.strategy.root_device, dtype, trainer.global_rank, trainer.world_size)
 
     @property
@@ -70,7 +69,8 @@ class Rank:
     def embed(self, network: nn.Module, inputs: Inputs, rows: np.ndarray, title: str | None = None) -> Tensor:
         """The network's output for all `rows`, on every rank, each having computed its share."""
         self._share_statistics(network)
-        if not len(rows := rows[self.share(len(rows))]):
+        rows = rows[self.share(len(rows))]
+        if not len(rows):
             return self._joined(None)
         with progress_bar(title) as progress:
             return self._joined(embed(network, inputs, rows, self.device, self.dtype, progress))

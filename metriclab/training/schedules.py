@@ -11,12 +11,14 @@ from metriclab.ranges import require_count, require_positive
 
 def cosine(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> LambdaLR:
     """Warm up for the fraction `warmup` of `total_steps`, then fall to zero along half a cosine."""
-    return _warm(optimizer, total_steps, warmup, lambda done, of: (1 + math.cos(math.pi * done / of)) / 2)
+    warm = math.ceil(warmup * total_steps)
+    rest = max(total_steps - warm, 1)
+    return _warmed(optimizer, warm, lambda step: (1 + math.cos(math.pi * (step - warm) / rest)) / 2)
 
 
 def constant(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> LambdaLR:
     """Warm up for the fraction `warmup` of `total_steps`, then stay."""
-    return _warm(optimizer, total_steps, warmup, lambda done, of: 1.0)
+    return _warmed(optimizer, math.ceil(warmup * total_steps), lambda step: 1.0)
 
 
 def step_decay(
@@ -24,14 +26,8 @@ def step_decay(
 ) -> LambdaLR:
     """Warm up for the fraction `warmup` of `total_steps`, and multiply by `gamma` every `step_size` steps."""
     size, factor = require_count("scheduler.step_size", step_size), require_positive("scheduler.gamma", gamma)
-    return _warm(
-        optimizer, total_steps, warmup, lambda done, of: factor ** ((done + total_steps - of) // size)
-    )
+    return _warmed(optimizer, math.ceil(warmup * total_steps), lambda step: factor ** (step // size))
 
 
-def _warm(optimizer: Optimizer, total: int, warmup: float, decay: Callable[[int, int], float]) -> LambdaLR:
-    warm = math.ceil(warmup * total)
-    rest = max(total - warm, 1)
-    return LambdaLR(
-        optimizer, lambda step: (step + 1) / (warm + 1) if step < warm else decay(step - warm, rest)
-    )
+def _warmed(optimizer: Optimizer, warm: int, factor: Callable[[int], float]) -> LambdaLR:
+    return LambdaLR(optimizer, lambda step: (step + 1) / (warm + 1) if step < warm else factor(step))

@@ -30,11 +30,9 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.experiment import build_experiment
     from metriclab.experiments.settings import Settings
 
-    source = read(settings := Settings.of(config))
+    settings = Settings.of(config)
+    source = read(settings)
     print(*source.check.lines(), sep="\n")
-    print(
-        *describe(build_experiment(settings, source, download=False).data.splits),
-        "Training can start.",
-        sep="\n",
-    )
+    experiment = build_experiment(settings, source, download=False)
+    print(*describe(experiment.data.splits), "Training can start.", sep="\n")
     return 0

@@ -17,9 +17,7 @@ from metriclab.cli.sweeps import print_config, print_configs, print_outcome
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser)
-    parser.add_argument(
-        "-m", "--multirun", action="store_true", help="run a job for each combination of the listed values"
-    )
+    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of the values")
 
 
 def run(args: argparse.Namespace) -> int:

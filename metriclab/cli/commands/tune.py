@@ -20,12 +20,7 @@ from metriclab.cli.sweeps import print_configs, print_outcome
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser, primary="tune")
-    parser.add_argument(
-        "-m",
-        "--multirun",
-        action="store_true",
-        help="tune each combination of the listed values, on one budget",
-    )
+    parser.add_argument("-m", "--multirun", action="store_true", help="tune each combination of the values")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -107,9 +107,8 @@ class SweepFolder:
         config.pop("tune", None)
         if config["keep_start"] == "auto":  # or every job that went wrong would show the same score
             config["keep_start"] = False
-        return config | {
-            "overrides": [item for item in config["overrides"] if not key_of(item).startswith("tune.")]
-        }
+        config["overrides"] = [item for item in config["overrides"] if not key_of(item).startswith("tune.")]
+        return config
 
     def changes(self, job: Job, name: str) -> list[str] | None:
         """How `job` differs from the run in the subfolder `name`, if there is one."""
@@ -123,15 +122,11 @@ class SweepFolder:
     def _same_as(self, job: Job, earlier: list[Job]) -> Job | None:
         """A job's digest changes with each setting that a release adds, but its stored config tells."""
         for other in earlier:
-            if set(other.overrides) <= set(job.typed) and (
-                self.changes(job, other.name) == [] and self._began_earlier(other.name)
-            ):
+            alike = set(other.overrides) <= set(job.typed) and self.changes(job, other.name) == []
+            if alike and RunFolder(self.path / other.name).config().get("release") != __version__:
                 earlier.remove(other)
                 return other
         return None
-
-    def _began_earlier(self, name: str) -> bool:
-        return RunFolder(self.path / name).config().get("release") != __version__
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Job]]:

@@ -17,6 +17,8 @@ from metriclab.experiments.sweeps.planning import Job, plan
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
 
+Tasks = dict[str, Callable[[], bool]]  # by job; each tells whether its input was refused
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -44,7 +46,7 @@ def run_sweep(overrides: Sequence[str], config_dir: Path | None = None, name: st
         waiting.sort(key=lambda job: RunFolder(folder.path / job[0]).started)
         announce(folder, jobs, "job")
         logged = launcher.side_by_side(len(waiting)) > 1
-        tasks: dict[str, Callable[[], bool]] = {}
+        tasks: Tasks = {}
         for number, (job, draft) in enumerate(waiting, 1):
             config = with_code(folder.config_for(draft, job))
             tasks[job] = partial(_run_job, folder, job, config, f"{number}/{len(waiting)}", logged)
@@ -54,16 +56,14 @@ def run_sweep(overrides: Sequence[str], config_dir: Path | None = None, name: st
 def folder_of(jobs: Sequence[Job]) -> SweepFolder:
     first, *others = (job.run_dir for job in jobs if job.draft)
     if any(other != first for other in others):
-        raise InputError(
-            "A sweep has one run_dir, with a folder for each job in it. Leave what varies out of it."
-        )
+        raise InputError("A sweep has one run_dir, with a folder for each job. Leave what varies out of it.")
     return SweepFolder.at(folder_for(first))
 
 
 def announce(folder: SweepFolder, jobs: Sequence[Job], noun: str) -> None:
     counts = {status: sum(job.status == status for job in jobs) for status in ("finished", "skipped")}
     known = "".join(f", {count} {status}" for status, count in counts.items() if count)
-    say(f"{len(jobs)} {noun}{'s' * (len(jobs) > 1)} in {folder.path}{known}.")
+    say(f"{len(jobs)} {noun}{'s' if len(jobs) > 1 else ''} in {folder.path}{known}.")
 
 
 def _check_folder(folder: SweepFolder, job: Job) -> None:
@@ -77,9 +77,7 @@ def _check_folder(folder: SweepFolder, job: Job) -> None:
         )
 
 
-def _run_past_kills(
-    launcher: Launcher, folder: SweepFolder, tasks: dict[str, Callable[[], bool]]
-) -> list[bool]:
+def _run_past_kills(launcher: Launcher, folder: SweepFolder, tasks: Tasks) -> list[bool]:
     try:
         return launcher.run(list(tasks.values()), folder.path)
     except WorkerKilled:
@@ -94,12 +92,10 @@ def _run_past_kills(
 def _run_job(folder: SweepFolder, name: str, config: Config, position: str, logged: bool) -> bool:
     def work() -> None:
         if with_code(config)["code"] != config["code"]:
-            raise InputError(
-                "Your code has changed since the sweep began. Undo that, or choose another run_dir."
-            )
+            raise InputError("Your code has changed since the sweep began. Undo that, or use a new run_dir.")
         with saying_to(folder.path / ".logs" / f"{name}.log" if logged else None):
             run_experiment(config)
         folder.mark(name, "finished")
 
-    say("\n" * (not logged) + f"[{position}] {name}")
+    say(f"[{position}] {name}" if logged else f"\n[{position}] {name}")
     return folder.attempt(name, work)

@@ -22,7 +22,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import env_override
 from hydra.types import HydraContext
 from joblib.externals.loky.process_executor import TerminatedWorkerError
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from metriclab.choices import BUILT_IN
 from metriclab.console import console
@@ -30,10 +30,11 @@ from metriclab.errors import InputError, RunError
 from metriclab.experiments.config import as_input_errors
 from metriclab.experiments.overrides import key_of, quoted, without_interpolation
 from metriclab.experiments.processes import exit_with
-from metriclab.experiments.sweeps.planning import Job, hydra_settings
+from metriclab.experiments.sweeps.planning import Job, hydra_settings, may_set_hydra
 
 Result = TypeVar("Result")
 
+_NO_LAUNCHER = {"hydra": {"launcher": {"_target_": "BasicLauncher"}, "job": {"env_set": {}}}}
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -48,6 +49,8 @@ class Launcher:
 
     @classmethod
     def of(cls, jobs: Sequence[Job], name: str, workers: int = 1) -> Self:
+        if not may_set_hydra(jobs[0].typed, name):
+            return cls(OmegaConf.create(_NO_LAUNCHER), workers)
         drafts = [job.draft for job in jobs if job.draft]
         settings = hydra_settings(jobs[0].typed, drafts[0].config_dir, name)
         settings.trainer.devices = max(draft.resolve()["trainer"]["devices"] for draft in drafts)
@@ -99,11 +102,8 @@ class Launcher:
             own.launcher, own.job.name = config.hydra.launcher, without_interpolation(place.name)
             with open_dict(config):
                 config.hydra = own
-            launcher = Plugins.instance().instantiate_launcher(
-                HydraContext(GlobalHydra.instance().config_loader(), Callbacks()),
-                partial(_do_numbered, tasks),
-                config,
-            )
+            context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks())
+            launcher = Plugins.instance().instantiate_launcher(context, partial(_do_numbered, tasks), config)
         returned = launcher.launch([[f"task={number}"] for number in range(len(tasks))], 0)
         return [job.return_value for job in returned]
 
@@ -112,13 +112,11 @@ def require_launcher(overrides: Sequence[str]) -> None:
     """Name the package to install, where Hydra would only say that it cannot find a config."""
     for override in overrides:
         choice = override.partition("=")[2].replace("slurm", "submitit").partition("_")[0]
-        wanted = key_of(override) == "hydra/launcher" and choice in ("joblib", "submitit")
-        if wanted and not (
-            find_spec("hydra_plugins") and find_spec(f"hydra_plugins.hydra_{choice}_launcher")
-        ):
-            raise InputError(
-                f"{override} needs a plugin: {sys.executable} -m pip install hydra-{choice}-launcher"
-            )
+        if key_of(override) != "hydra/launcher" or choice not in ("joblib", "submitit"):
+            continue
+        if not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.hydra_{choice}_launcher")):
+            install = f"{sys.executable} -m pip install hydra-{choice}-launcher"
+            raise InputError(f"{override} needs a plugin: {install}")
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class Job:
 def defines_sweep(overrides: Sequence[str], config_dir: Path | None, name: str = "train") -> bool:
     """Whether an experiment file or an override asks for a sweep, as `-m` would."""
     keys = [key_of(override) for override in overrides]
-    if not _may_set_hydra(overrides, name):
+    if not may_set_hydra(overrides, name):
         return False
     if hydra_settings(overrides, config_dir, name).hydra.mode == RunMode.MULTIRUN:
         return True
@@ -71,7 +71,8 @@ def plan(
         varying = [item for item in typed if item not in shared]
         # A seed that is typed is always in the name, so that a later command can add another.
         named = [item for item in typed if item in varying or (key_of(item) == "seed" and name != "tune")]
-        jobs.append(job := Job(folder_name(named), varying, typed=typed))
+        job = Job(folder_name(named), varying, typed=typed)
+        jobs.append(job)
         try:
             job.draft = _draft(typed, compose)
             check(job, job.draft)
@@ -81,17 +82,16 @@ def plan(
             job.status, job.reason, job.draft = "skipped", str(error), None
             continue
         except InputError as error:
-            raise InputError(
-                f"{error} (In the job {' '.join(varying)}.)" if varying else str(error)
-            ) from error
+            if not varying:
+                raise
+            raise InputError(f"{error} (In the job {' '.join(varying)}.)") from error
         config = with_code(job.draft.resolve())
         # Jobs share the first answer to a run_dir such as runs/${now:%H-%M-%S}.
         stamped = "${now:" in str(job.draft.settings["run_dir"])
         job.run_dir = next((each.run_dir for each in jobs if stamped and each.run_dir), config["run_dir"])
         job.name = job.name or folder_name([f"loss={config['choices']['loss']}"])
-        job.digest = _hash(
-            json.dumps(config | {"run_dir": None, "overrides": None}, sort_keys=True, default=str)
-        )
+        placeless = config | {"run_dir": None, "overrides": None}
+        job.digest = _hash(json.dumps(placeless, sort_keys=True, default=str))
         if (twin := names.setdefault(job.digest, job.name)) != job.name:
             job.status, job.reason, job.draft = "skipped", f"It is the same as {twin}.", None
     if not any(job.draft for job in jobs):
@@ -106,11 +106,10 @@ def folder_name(overrides: Sequence[str]) -> str:
     return safe if safe == text else f"{safe.rstrip('_')}_{_hash(text)[:6]}"
 
 
-def _may_set_hydra(overrides: Sequence[str], name: str) -> bool:
+def may_set_hydra(overrides: Sequence[str], name: str) -> bool:
     """Composing takes a quarter of a second, which most commands can be spared."""
-    return name not in ("train", "tune") or any(
-        key_of(o).startswith(("experiment", "hydra")) for o in overrides
-    )
+    keys = map(key_of, overrides)
+    return name not in ("train", "tune") or any(key.startswith(("experiment", "hydra")) for key in keys)
 
 
 def _points(overrides: Sequence[str], config_dir: Path | None, name: str) -> list[list[str]]:
@@ -119,11 +118,9 @@ def _points(overrides: Sequence[str], config_dir: Path | None, name: str) -> lis
     others = [item for item in overrides if item not in chosen]
     points = []
     for experiment in grid(chosen):
-        params = {}
-        if _may_set_hydra([*experiment, *others], name):
-            sweeper: Any = OmegaConf.to_container(
-                hydra_settings([*experiment, *others], config_dir, name).hydra.sweeper
-            )
+        typed, params = [*experiment, *others], {}
+        if may_set_hydra(typed, name):
+            sweeper: Any = OmegaConf.to_container(hydra_settings(typed, config_dir, name).hydra.sweeper)
             params = sweeper.get("params") or {}
         points += grid([*experiment, *(f"{key}={value}" for key, value in params.items()), *others])
     return points

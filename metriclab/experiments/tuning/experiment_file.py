@@ -24,7 +24,7 @@ def write_experiment(draft: Draft, path: Path, comment: str) -> None:
         if wanted and (key not in usual or usual[key] != value):
             OmegaConf.update(changed, key, value)
     content = {"defaults": [{f"override /{group}": choice} for group, choice in choices.items()]}
-    text = yaml.safe_dump(content, sort_keys=False) + "\n" + OmegaConf.to_yaml(changed) * bool(changed)
+    text = yaml.safe_dump(content, sort_keys=False) + "\n" + (OmegaConf.to_yaml(changed) if changed else "")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
         scratch.write_text(f"# @package _global_\n# {comment}\n{text}", encoding="utf-8")

@@ -70,9 +70,8 @@ def run_tuning(
         runs: list[tuple[str, Config]] = []
         for search in _going(folder, searches):
             folder.attempt(search.name, partial(_conclude, search, winners, runs))
-        launcher.run(
-            [partial(folder.attempt, name, partial(_retrain, run)) for name, run in runs], folder.path
-        )
+        finals = [partial(folder.attempt, name, partial(_retrain, run)) for name, run in runs]
+        launcher.run(finals, folder.path)
         for search in _going(folder, searches):
             folder.mark(search.name, "finished")
         return Outcome.of(folder, jobs, refused), winners
@@ -135,10 +134,8 @@ def _set_aside_outdated(method: Path, values: dict[str, Any]) -> None:
     for path in method.glob("seed=*/config.yaml"):
         settings = flatten(RunFolder(path.parent).config())
         if any(value not in (settings.get(name), "auto") for name, value in values.items()):
-            (method / ".superseded").mkdir(exist_ok=True)
-            path.parent.rename(
-                Path(tempfile.mkdtemp(prefix="", dir=method / ".superseded"), path.parent.name)
-            )
+            (aside := method / ".superseded").mkdir(exist_ok=True)
+            path.parent.rename(Path(tempfile.mkdtemp(prefix="", dir=aside), path.parent.name))
 
 
 def _retrain(config: Config) -> None:

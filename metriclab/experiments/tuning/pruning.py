@@ -32,10 +32,9 @@ class Pruner:
         # The curves go back to before a resume. The sum only ever grows, and ends as the trial's score.
         best = max(each.get("val/map@r", 0.0) for each in [*self.folder.curves(), row] if each["step"])
         step, steps = int(row["step"]), self.folder.config()["trainer"]["max_steps"]
+        score = (sum(self.earlier) + best) / self.folds
         with warnings.catch_warnings(action="ignore"):  # a resumed run reports some steps again
-            self.trial.report(
-                (sum(self.earlier) + best) / self.folds, len(self.earlier) * _FOLD_STRIDE + step
-            )
+            self.trial.report(score, len(self.earlier) * _FOLD_STRIDE + step)
         is_over = step == steps and len(self.earlier) == self.folds - 1
         if step >= UNPRUNED_SHARE * steps and not is_over and self.trial.should_prune():
             raise optuna.TrialPruned

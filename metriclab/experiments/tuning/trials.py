@@ -112,15 +112,13 @@ class Search:
     def _prepare(self) -> tuple[Space, dict[str, Any], str]:
         """The whole space, the first trial's values, and the data's fingerprint. Bad data costs no trial."""
         experiment = build_experiment(Settings.of(as_started(self._config(0, {}, self.settings.folds - 1))))
-        if experiment.data.splits.val is None:
+        if experiment.data.splits.val is None or experiment.settings.trainer.limit_val_batches == 0:
             raise InputError("Tuning chooses on validation, so data.val_fraction must be above 0.")
         usual, space, factor = flatten(experiment.resolved.config), self.space, self.settings.lr_factor
         if self.searches_rate and factor > 1 and (rate := usual["optimizer.lr"]):
             space = space | {"optimizer.lr": Range(rate / factor, rate * factor, log=True)}
         if not space:
-            raise InputError(
-                "There is nothing to search. Give a range, such as 'optimizer.lr=interval(1e-4,1e-3)'."
-            )
+            raise InputError("There is nothing to search. Give a range: 'optimizer.lr=interval(1e-4,1e-3)'.")
         # The rate is drawn first, so that all methods try the same rates in their random trials.
         space = dict(sorted(space.items(), key=lambda item: item[0] != "optimizer.lr"))
         start = {name: usual[name] for name, dimension in space.items() if usual[name] in dimension}
@@ -132,7 +130,8 @@ class Search:
         """A trial whose worker has died, or else a new one. Its lock tells others that it is in hand."""
         begun = [trial for trial in study.trials if trial.state != TrialState.WAITING]
         unfinished = [trial.number for trial in begun if trial.state == TrialState.RUNNING]
-        for number in [*unfinished, *[len(begun)] * (len(begun) < self.settings.trials)]:
+        new = [len(begun)] if len(begun) < self.settings.trials else []
+        for number in unfinished + new:
             lock = FileLock(self.path / ".trials" / f"{number}.lock")
             try:
                 lock.acquire(blocking=False)
