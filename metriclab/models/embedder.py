@@ -41,7 +41,7 @@ class Encoder(nn.Module):
         size = spec.preprocessing.size
         if network is None:
             network = NETWORKS[spec.library](spec.name, size, spec.pooling != "native", pretrained)
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
         self.network = network
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)

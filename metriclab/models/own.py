@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -81,10 +81,10 @@ class OwnBackbone(Backbone):
 
 def learned_weights(network: nn.Module) -> list[Tensor]:
     """The weights that show earlier training: those that are frozen, and norms' gains that vary."""
-    norms = (part for part in network.modules() if "Norm" in type(part).__name__)
+    norms: Any = (part for part in network.modules() if "Norm" in type(part).__name__)
     gains = [norm.weight for norm in norms if isinstance(getattr(norm, "weight", None), Tensor)]
     frozen = [weight for weight in network.parameters() if not weight.requires_grad]
-    return frozen + [gain for gain in gains if gain.min() != gain.max()]  # type: ignore[operator, misc]
+    return [*frozen, *(gain for gain in gains if gain.min() != gain.max())]
 
 
 class OwnEncoder(Encoder):

@@ -112,7 +112,7 @@ class BatchStream:
 
     def _choose(self, number: int) -> np.ndarray:
         if not self._connected:
-            raise InputError("This sampler needs the model. Give trainer.fit the data module, not a loader.")
+            raise InputError("This sampler needs the model. Give fit the data module, not its loader.")
         lines = np.atleast_2d(np.asarray(self.sampler(number)))
         last = len(self.labels) - 1
         if lines.dtype.kind not in "iu" or lines.ndim > 2 or not 0 <= lines.min() <= lines.max() <= last:

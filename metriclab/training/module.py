@@ -207,6 +207,8 @@ class MetricModule(LightningModule):
 class _Hooks(Callback):
     """What the module does between steps. As its own hooks, a subclass's would replace them."""
 
+    is_first_batch = True
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.is_first_batch = True
         if stream := module._stream:

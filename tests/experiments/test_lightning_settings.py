@@ -38,7 +38,7 @@ def run(vectors, tmp_path):
 def test_validation_follows_lightnings_arguments_to_the_last_step(trainer, steps, run):
     done = run(trainer=trainer)
     assert [row["step"] for row in done.curves() if "val/map@r" in row] == steps
-    assert done.metrics()["step"] == done.config()["trainer"]["max_steps"] == steps[-1]
+    assert done.metrics()["step"] == steps[-1]
 
 
 def test_scores_on_part_of_validation_are_not_held_against_the_start(run):

@@ -118,7 +118,8 @@ def _points(overrides: Sequence[str], config_dir: Path | None, name: str) -> lis
     others = [item for item in overrides if item not in chosen]
     points = []
     for experiment in grid(chosen):
-        typed, params = [*experiment, *others], {}
+        typed = [*experiment, *others]
+        params: dict[str, Any] = {}
         if may_set_hydra(typed, name):
             sweeper: Any = OmegaConf.to_container(hydra_settings(typed, config_dir, name).hydra.sweeper)
             params = sweeper.get("params") or {}
