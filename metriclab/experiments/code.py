@@ -14,9 +14,6 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from metriclab.models.own import learned_weights
 from metriclab.runs.config import Config, decisive
 
 # Libraries also lie outside the environment: after `pip install --user`, or in a cluster's modules.
@@ -54,7 +51,9 @@ def described(node: Any) -> Any:
     with suppress(OSError, TypeError):  # there is no source for a class that was typed in
         if not kind.__module__.startswith(("torch", "timm", "metriclab")):
             contents.append(inspect.getsource(kind))
-    if isinstance(target, nn.Module):
+    if hasattr(target, "named_modules"):
+        from metriclab.models.own import learned_weights  # planning a sweep loads no torch
+
         contents += [repr(_attributes(part)) for part in target.modules()]
         contents += [repr(weight.flatten()[:8].tolist()) for weight in learned_weights(target)]
     name = f"{kind.__module__}:{kind.__qualname__}"
