@@ -29,10 +29,8 @@ class TwoViews(MetricModule):
 
 def main(photos, steps=100):
     seed_everything(0)
-    train, test = (
-        ImageFolder(photos, two_views),
-        ImageFolder(photos, T.Compose([T.Resize((96, 96)), *FINISH])),
-    )
+    train = ImageFolder(photos, two_views)
+    test = ImageFolder(photos, T.Compose([T.Resize((96, 96)), *FINISH]))
     unseen = torch.tensor(train.targets) % 4 == 0  # a quarter of the classes
     train, test = Subset(train, torch.where(~unseen)[0]), Subset(test, torch.where(unseen)[0])
     data = MetricDataModule(train, test=test, batch_size=32, per_class=2)

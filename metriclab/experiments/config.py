@@ -77,11 +77,9 @@ class Draft:
     @cached_property
     def _resolved(self) -> Config:
         choices = {group: choice for group, choice in self.choices.items() if "@" not in group}
-        if missing := sorted(key for key, value in flatten(self.settings).items() if value == "???"):
-            group = missing[0].partition(".")[0]
-            raise InputError(
-                f"{group}={choices.get(group)} needs a value for {missing[0]}: add {missing[0]}=..."
-            )
+        for key in sorted(key for key, value in flatten(self.settings).items() if value == "???"):
+            group = key.partition(".")[0]
+            raise InputError(f"{group}={choices.get(group)} needs a value for {key}: add {key}=...")
         with as_input_errors():
             settings = OmegaConf.create(self.settings | {"choices": choices})
             config: Any = OmegaConf.to_container(settings, resolve=True)
@@ -104,19 +102,16 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     last = {key_of(item): literal_path(item) for item in overrides}
     paths = {key: path for key, path in last.items() if path is not None}
     nothing = {f"{group}=null": f"{group}=none" for group, names in groups.items() if "none" in names}
-    overrides = typed = [
-        nothing.get(item, item)
-        for item in overrides
-        if key_of(item) not in paths and literal_path(item) is None and item != "experiment=null"
-    ]
+    typed = [nothing.get(item, item) for item in overrides if key_of(item) not in paths]
+    overrides = typed = [item for item in typed if literal_path(item) is None and item != "experiment=null"]
 
-    composed = compose_hydra(
-        [item for item in overrides if not key_of(item).startswith("miner.")], config_dir, name
-    )
+    # The loss names its miner, so the miner's settings can be applied only in a second composition.
+    without_miner = [item for item in overrides if not key_of(item).startswith("miner.")]
+    composed = compose_hydra(without_miner, config_dir, name)
     miner, usual = composed.hydra.runtime.choices.get("miner"), default_miner(_plain(composed.get("loss")))
     if miner == "auto":
         overrides = [item for item in overrides if key_of(item) != "miner"] + [f"miner={usual or 'none'}"]
-    if miner == "auto" or any(key_of(item).startswith("miner.") for item in overrides):
+    if miner == "auto" or overrides != without_miner:
         composed = compose_hydra(overrides, config_dir, name)
 
     chosen = composed.hydra.runtime.choices
@@ -180,10 +175,9 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
             if each not in groups[group]:
                 raise _unknown_choice(group, each, groups[group])
     # Hydra looks for the primary config only in the first folder.
-    first, *others = sorted(
-        [BUILT_IN, config_dir.resolve()] if config_dir else [BUILT_IN],
-        key=lambda folder: not (folder / f"{name.removesuffix('.yaml')}.yaml").is_file(),
-    )
+    folders = [BUILT_IN, config_dir.resolve()] if config_dir else [BUILT_IN]
+    file = f"{name.removesuffix('.yaml')}.yaml"
+    first, *others = sorted(folders, key=lambda folder: not (folder / file).is_file())
     search_path = [f"hydra.searchpath=[{quoted(folder.as_posix())}]" for folder in others]
     with initialize_config_dir(str(first), version_base="1.3"), as_input_errors():
         try:

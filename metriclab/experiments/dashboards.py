@@ -119,11 +119,8 @@ def loggers_for(node: Any, folder: RunFolder) -> Iterator[list[Logger]]:
     for each in listed(node):
         logger = each
         if isinstance(each, dict):
-            place = (
-                {"save_dir": str(folder.path)}
-                if "save_dir" in signature_of(locate(each, "logger"))[0]
-                else {}
-            )
+            takes_folder = "save_dir" in signature_of(locate(each, "logger"))[0]
+            place = {"save_dir": str(folder.path)} if takes_folder else {}
             if (logger := forgiving(build, each)(each, "logger", **place)) is None:
                 continue
             logger.log_metrics = forgiving(logger.log_metrics, logger)

@@ -22,13 +22,8 @@ _INCIDENTAL = (
 )
 NOTES = ("default_miner", "search", "_partial_", "_convert_")  # keys in a part's file that are no arguments
 _SHAPE = ("num_classes", "embedding_dim", "embedding_size", "in_features")
-FILLED_IN = (
-    *_SHAPE,
-    "total_steps",
-    "total_iters",
-    "T_max",
-    "step_size",
-)  # any part may leave these at `auto`
+_LENGTH = ("total_steps", "total_iters", "T_max", "step_size")
+FILLED_IN = (*_SHAPE, *_LENGTH)  # arguments that any part may leave at `auto`
 # What `auto` became follows from the machine or from other settings, so it is compared as `auto`.
 _DERIVED = (*FILLED_IN, "precision", "val_every", "freeze_batch_norm")
 
@@ -54,13 +49,13 @@ def decisive(config: Config) -> dict[str, Any]:
 
 def diff(old: dict[str, Any], new: dict[str, Any], excused: Iterable[str] = ()) -> list[str]:
     """A line for each setting that differs. One that is absent counts as null."""
-    return [
-        f"the code of {name.removeprefix('code.')}"
-        if name.startswith("code.")
-        else f"{name}: {old.get(name)} → {new.get(name)}"
-        for name in old | new
-        if str(old.get(name)) != str(new.get(name)) and old.get(name) != new.get(name) and name not in excused
-    ]
+    lines = []
+    for name in old | new:
+        before, now = old.get(name), new.get(name)
+        if before != now and str(before) != str(now) and name not in excused:
+            module = name.removeprefix("code.")
+            lines.append(f"the code of {module}" if module != name else f"{name}: {before} → {now}")
+    return lines
 
 
 def differences(stored: Config, now: Config) -> list[str]:
@@ -73,10 +68,8 @@ def changed_by_release(stored: Config, now: Config) -> set[str]:
     if stored.get("release") == __version__:
         return set()
     old, new = decisive(stored), decisive(now)
-    retyped = {
-        override.partition("=")[0].lstrip("+~").rpartition("@")[2]
-        for override in set(stored.get("overrides", ())) ^ set(now["overrides"])
-    }
+    overrides = set(stored.get("overrides", ())) ^ set(now["overrides"])
+    retyped = {override.partition("=")[0].lstrip("+~").rpartition("@")[2] for override in overrides}
     if "experiment" in retyped:  # it may set anything
         return set()
     retyped |= {"code"} & stored.keys()

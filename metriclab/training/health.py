@@ -45,11 +45,9 @@ class Health(Callback):
         Returns False while a collapse is suspected.
         """
         unread, self.unread = self.unread, []
-        values = [
-            torch.stack([loss.float(), (rows - rows.mean(0)).square().sum() / len(rows)])
-            for _, loss, rows in unread
-        ]
-        for (step, *_), (loss, variance) in zip(unread, values and torch.stack(values).tolist(), strict=True):
+        values = [torch.stack([loss.float(), _variance(rows)]) for _, loss, rows in unread]
+        read = torch.stack(values).tolist() if values else []
+        for (step, *_), (loss, variance) in zip(unread, read, strict=True):
             if not math.isfinite(loss + variance):
                 raise _not_finite("embeddings" if math.isfinite(loss) else "loss", step)
             self.collapsed = self.collapsed + 1 if variance < LEAST_SPREAD**2 else 0
@@ -60,6 +58,10 @@ class Health(Callback):
             if not torch.stack([value.isfinite().all() for value in state]).all():
                 raise _not_finite("weights", trainer.global_step)
         return not self.collapsed
+
+
+def _variance(rows: Tensor) -> Tensor:
+    return (rows - rows.mean(0)).square().sum() / len(rows)
 
 
 def _patience(trainer: Trainer) -> int:
