@@ -45,13 +45,13 @@ def described(node: Any) -> Any:
         return [described(value) for value in node]
     if type(node) in (str, int, float, bool, type(None)):
         return node
-    target = node.func if isinstance(node, partial) else node
+    target: Any = node.func if isinstance(node, partial) else node
     kind = target if hasattr(target, "__qualname__") else type(target)
     contents = [re.sub(r" at 0x\w+", "", repr(node))]
     with suppress(OSError, TypeError):  # there is no source for a class that was typed in
         if not kind.__module__.startswith(("torch", "timm", "metriclab")):
             contents.append(inspect.getsource(kind))
-    if hasattr(target, "named_modules"):
+    if hasattr(type(target), "named_modules"):  # a module, and not its class
         from metriclab.models.own import learned_weights  # planning a sweep loads no torch
 
         contents += [repr(_attributes(part)) for part in target.modules()]
