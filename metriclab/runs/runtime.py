@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.evaluation.blocks import blocks, thread_count
+from metriclab.evaluation.blocks import blocks
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it on import
 
@@ -36,7 +36,7 @@ class Graph:
 
         Each thread takes whole batches from file to output, so no core waits for another or for Pillow.
         """
-        parts, threads = list(blocks(count, size)), thread_count()
+        parts, threads = list(blocks(count, size)), _cores()
         if len(parts) < 2 * threads:
             yield from ((part, self(load(part))) for part in parts)
             return
@@ -49,7 +49,7 @@ class Graph:
 
     @cached_property
     def _shared(self) -> Any:
-        return self._session(thread_count(), packed=len(self.weights) < _LARGE)
+        return self._session(min(_cores(), 8), packed=len(self.weights) < _LARGE)
 
     @cached_property
     def _solitary(self) -> Any:
@@ -78,6 +78,13 @@ class Graph:
 def as_batch(pixels: list[np.ndarray]) -> np.ndarray:
     """Preprocessed photos as a graph takes them."""
     return np.divide(np.stack(pixels).transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
+
+
+def _cores() -> int:
+    """As many as OMP_NUM_THREADS says, which torch and FAISS follow too, or else all that may be used."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run(session: Any, batch: np.ndarray) -> np.ndarray:
