@@ -123,11 +123,12 @@ class Inverted:
             if self._unverified[cell]:
                 self.verify(*self._offsets[cell : cell + 2])
                 self._unverified[cell] = False
+        unused = np.zeros(cells.shape, np.float32)  # the centres' similarities, which only residuals need
         if self.codec.codes == "binary":
-            distances, rows = index.search_preassigned(np.packbits(queries > 0, axis=1), k, cells, None)
+            distances, rows = index.search_preassigned(np.packbits(queries > 0, axis=1), k, cells, unused)
             scores = 1 - distances * (2 / self.codec.dim)
         else:
-            scores, rows = index.search_preassigned(queries, k, cells, None)
+            scores, rows = index.search_preassigned(queries, k, cells, unused)
         if rows.min() < 0 or rows.max() >= len(self):  # the cells held too few
             short = ((rows < 0) | (rows >= len(self))).any(axis=1)
             scores[short], rows[short] = scan(queries[short], self.vectors, k)

@@ -63,7 +63,7 @@ def run(bench: Bench) -> None:
             sides = {"PML, tuned, in bf16 if native": partial(in_16_bits, peer, folder)}
             bench.compare(f"{work}, int8", partial(small.embed, folder), sides, mean_cosine, limit=4)
         if name == DINO:
-            bench.notes.append(costs(bench, saved, photos(bench, 80 if bench.quick else 800)))
+            bench.notes.append(costs(bench, saved, photos(bench, 136 if bench.quick else 800)))
 
     output = bench.scratch / "ours.npz"
     for count in [8] if bench.quick else [8, 1024]:
