@@ -41,7 +41,8 @@ class Archive:
                 self.header = json.loads(text := layout.pop("__metadata__")[key])
                 require_format(self.header["format"], newest, path)
                 mark = file.read(8)  # before mapping, so that all that it counts has been written
-                content = _content(file)
+                self._mapping = _mapped(file)
+            content = as_array(self._mapping)
             self._arrays = {name: _array(content[start:], **place) for name, place in layout.items()}
             self._start, self._end = start, start + max(place["data_offsets"][1] for place in layout.values())
             self._unverified: dict[str, bytearray] = {}
@@ -81,6 +82,11 @@ class Archive:
     def verify_all(self) -> None:
         for name in self._unverified:
             self.verify(name)
+
+    def release(self) -> None:
+        """Stop counting what has been read so far as this process's memory. It can still be read."""
+        if not isinstance(self._mapping, bytes):
+            self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def append(self, record: bytes) -> None:
         """Add a record, or nothing if killed. Nobody may have changed the file since it was opened."""
@@ -159,11 +165,11 @@ def as_array(content: bytes | memoryview) -> np.ndarray:
     return np.frombuffer(content, np.uint8)
 
 
-def _content(file: BinaryIO) -> np.ndarray:
+def _mapped(file: BinaryIO) -> Any:
     if sys.platform == "win32":  # where nobody could replace a file that is mapped
         file.seek(0)
-        return np.fromfile(file, np.uint8)
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return file.read()
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _array(content: np.ndarray, dtype: str, shape: list[int], data_offsets: list[int]) -> np.ndarray:

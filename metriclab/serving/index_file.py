@@ -64,6 +64,7 @@ class IndexFile:
             raise
         except (LookupError, TypeError, ValueError):
             raise Damaged(path, "its parts do not fit each other") from None
+        self._release_once = cache(self.archive.release)
         self.threshold = lru_cache(16)(self.calibration.threshold)
 
     def __len__(self) -> int:
@@ -108,6 +109,7 @@ class IndexFile:
 
     def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Found:
         """`queries` are as the codec gives them."""
+        self._release_once()  # so that a lone search never holds the model's pages and the vectors' together
         if not self.archive.records:
             return self.gallery.search(queries, k, exact)
         k, most = min(k, len(self)), k + len(self.dead)
