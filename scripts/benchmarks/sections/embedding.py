@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from pytorch_metric_learning.utils.inference import InferenceModel
+from torchvision.datasets import ImageFolder
 
 from metriclab import evaluate, load
 from metriclab.models.precision import compute_dtype
@@ -24,10 +26,16 @@ CASES = [  # pixels, and how many photos
 ]
 
 
-def in_16_bits(embed: Callable, folder: Path) -> np.ndarray:
-    dtype = compute_dtype("auto", torch.device("cpu"))
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        return embed(folder)
+def in_16_bits(name: str, size: int, weights: str) -> Callable[[Path], np.ndarray]:
+    """The tuned peer, in bf16 where the CPU has instructions for it."""
+    (trunk, transform), dtype = peers.network(name, size, weights), compute_dtype("auto", torch.device("cpu"))
+    model = InferenceModel(trunk.to(memory_format=torch.channels_last), data_device="cpu")
+
+    @torch.autocast("cpu", dtype, enabled=dtype != torch.float32)
+    def embed(folder: Path) -> np.ndarray:
+        return model.get_embeddings_from_tensor_or_dataset(ImageFolder(folder, transform), 8).float().numpy()
+
+    return embed
 
 
 def mean_cosine(ours: np.ndarray, theirs: np.ndarray) -> str:
@@ -60,7 +68,7 @@ def run(bench: Bench) -> None:
             each.embed(folder)
         bench.compare(work, partial(whole.embed, folder), sides, same, limit=4)
         if size == 224 or bench.quick:
-            sides = {"PML, tuned, in bf16 if native": partial(in_16_bits, peer, folder)}
+            sides = {"PML, tuned, in bf16 if native": partial(in_16_bits(*model), folder)}
             bench.compare(f"{work}, int8", partial(small.embed, folder), sides, mean_cosine, limit=4)
         if name == DINO:
             bench.notes.append(costs(bench, saved, photos(bench, 136 if bench.quick else 800)))
