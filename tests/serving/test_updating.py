@@ -185,9 +185,9 @@ update_index(load(sys.argv[1], "cpu"), *sys.argv[2:])"""
 
 def test_a_killed_update_keeps_what_it_had_embedded(run, model, photos, path):
     code = """import os, sys
-from metriclab.data.samples import Samples
 from metriclab.serving import load, update_index
-Samples.image = lambda self, row, real=Samples.image: os._exit(9) if row == 20 else real(self, row)
+from metriclab.serving.work import Work
+Work.keep = lambda self, *row, real=Work.keep: os._exit(9) if self.done == 16 else real(self, *row)
 update_index(load(sys.argv[1], "cpu"), *sys.argv[2:])"""
     again = path.with_name("again.index")
     assert subprocess.run([sys.executable, "-c", code, run, photos, again]).returncode == 9
