@@ -135,7 +135,9 @@ def write_archive(path: Path, key: str, header: dict[str, Any], arrays: dict[str
     with replacing(path) as scratch, scratch.open("wb") as file:
         if path.exists():
             shutil.copymode(path, scratch)
-        file.writelines([len(front).to_bytes(8, "little"), front, *(_bytes_of(each) for _, each in ordered)])
+        file.write(len(front).to_bytes(8, "little") + front)
+        for _, array in ordered:  # Linux caches a large write in large pages, which a search then maps whole
+            file.writelines(_blocks(array))
 
 
 def arrays_in(safetensors: bytes | memoryview) -> dict[str, memoryview]:
@@ -183,9 +185,12 @@ def _mark(appended: int) -> bytes:
 
 
 def _checksums(array: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(xxh3_64_intdigest, _blocks(array)), np.uint64)
+
+
+def _blocks(array: np.ndarray) -> Iterator[memoryview]:
     content = _bytes_of(array)
-    blocks = (content[at : at + _BLOCK] for at in range(0, len(content), _BLOCK))
-    return np.fromiter(map(xxh3_64_intdigest, blocks), np.uint64)
+    return (content[at : at + _BLOCK] for at in range(0, len(content), _BLOCK))
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
