@@ -144,8 +144,8 @@ def embed(
     """The network's output for one or more rows, on `device`."""
     batches = _in_turn(network, inputs, rows, device, dtype)
     # The user's own network may not bear threads, or other memory layouts.
-    quick = isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32
-    if quick and all(getattr(part, "is_built_in", True) for part in network.modules()):
+    ours = all(getattr(part, "is_built_in", True) for part in network.modules())
+    if ours and isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32:
         size = min(max(inputs.fit_in_cache, 2), 64)
         if len(rows) >= 2 * size * torch.get_num_threads():
             batches = _side_by_side(network, inputs, rows, size)
