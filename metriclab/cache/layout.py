@@ -13,6 +13,7 @@ DEFAULT_GB = 20
 KINDS = {
     "tokens": "what a transformer's fixed blocks give",
     "features": "what an untrained backbone gives",
+    "models": "untrained backbones, and the graphs of read-only runs",
     "reduced": "reduced copies of large photos",
     "checked": "results of the image check",
     "glyphs": "the default data set",

@@ -5,12 +5,13 @@ import math
 import struct
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
-from pillow_heif import register_heif_opener
 
 from metriclab.data.depth import keeping_contrast, scaled
 from metriclab.errors import InputError
@@ -20,9 +21,10 @@ REVISION = 2
 MAX_PIXELS = 80_000_000
 LARGE_PIXELS = 1_000_000
 # Pillow knows many more, some of which hand the file to another program.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "HEIF")
-
-register_heif_opener()
+FORMATS: tuple[str, ...] = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
+if find_spec("pillow_heif"):  # metriclab-search has it only as an extra
+    import_module("pillow_heif").register_heif_opener()
+    FORMATS += ("HEIF",)
 # Printers' colour profiles and editors' histories outgrow Pillow's 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
@@ -116,6 +118,7 @@ def _decode(opener: Callable[[], IO[Any]], name: str | Path) -> Image.Image:
         reason = "missing"
     except UnidentifiedImageError:
         reason = "not a JPEG, PNG, HEIC, WebP, AVIF, TIFF, GIF, BMP or PPM image; convert it to one"
+        reason += "" if "HEIF" in FORMATS else ". HEIC needs 'metriclab-search[heic]'"
     except Exception as error:  # on damaged files, Pillow's plugins raise errors of many types
         reason = getattr(error, "strerror", None) or f"damaged ({str(error).strip().replace(': ', ', ')})"
     raise BrokenImage(f"{name}: {reason}")

@@ -1,4 +1,4 @@
-"""A look inside a run's stored embeddings: distances, confusions and a map. Each works on a sample."""
+"""A look inside a run's stored embeddings: similarities, confusions and a map. Each works on a sample."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -50,8 +50,8 @@ def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
     return task_of(sides[0], sides[1] if len(sides) > 1 else None), sides[-1].paths
 
 
-def pair_distances(task: Task) -> tuple[np.ndarray, np.ndarray]:
-    """Euclidean distances from random queries to right answers, and to wrong ones."""
+def pair_similarities(task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines of random queries with right answers, and with wrong ones."""
     random, space = np.random.default_rng(0), task.space
     queries = random.choice(np.flatnonzero(task.relevant), _PAIRS)
     labels, order = task.labels[queries], task.gallery_labels.argsort(kind="stable")
@@ -60,7 +60,7 @@ def pair_distances(task: Task) -> tuple[np.ndarray, np.ndarray]:
     def measure(rows: np.ndarray, right: bool) -> np.ndarray:
         apart = task.groups.queries[queries] != task.groups.gallery[rows]
         kept = apart & ((task.gallery_labels[rows] == labels) == right)
-        return np.sqrt(2 * space.pair_distances(queries[kept], rows[kept])) * space.scale
+        return space.scores(space.pair_distances(queries[kept], rows[kept]))
 
     return measure(order[random.integers(first, last)], True), measure(random.choice(order, _PAIRS), False)
 

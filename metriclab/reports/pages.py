@@ -29,7 +29,7 @@ def run_page(path: Path) -> str:
         task, paths = stored
         confusions, ranked = inspection.confusions(task, _CONFUSIONS)
         shown["inside"] = {
-            "distances": plots.distances(*inspection.pair_distances(task)),
+            "similarities": plots.similarities(*inspection.pair_similarities(task)),
             "mapped": inspection.embedding_map(task, paths, len(colours.CLASSES)),
             "classes": len(np.unique(task.gallery_labels)),
             "confusions": confusions,

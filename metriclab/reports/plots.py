@@ -79,13 +79,13 @@ def recall(axes: Axes, scores: Scores, baseline: Scores | None, baseline_name: s
 
 
 @_plot(4.9, 2.7)
-def distances(axes: Axes, right: np.ndarray, wrong: np.ndarray) -> None:
+def similarities(axes: Axes, right: np.ndarray, wrong: np.ndarray) -> None:
     edges = np.histogram_bin_edges(np.concatenate([right, wrong]).round(6), 50)
     for name, values, colour in [("Same class", right, colours.RIGHT), ("Other class", wrong, colours.WRONG)]:
         if len(values):
             shares = np.histogram(values, edges)[0] / len(values)
             axes.stairs(shares, edges, fill=True, color=colour, alpha=0.45, linewidth=0, label=name)
-    axes.set_xlabel("Euclidean distance")
+    axes.set_xlabel("Cosine similarity")
     _show_percent(axes)
     _legend(axes)
 

@@ -21,7 +21,7 @@ _KEY, _FORMAT = "metriclab.model", 2
 def cached_file(key: str, suffix: str) -> Path:
     """The place in the cache for what was made from the model that `key` stands for."""
     digest = hashlib.sha256(key.encode()).hexdigest()
-    return cache_dir("features", digest[:24]) / f"{digest[:32]}.{suffix}"
+    return cache_dir("models", digest[:24]) / f"{digest[:32]}.{suffix}"
 
 
 def pretrained_model(name: str) -> StoredModel:

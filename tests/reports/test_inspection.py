@@ -5,7 +5,7 @@ import pytest
 
 from metriclab.evaluation.space import Space
 from metriclab.evaluation.task import Task
-from metriclab.reports.inspection import confusions, embedding_map, pair_distances
+from metriclab.reports.inspection import confusions, embedding_map, pair_similarities
 from metriclab.reports.rankings import Rankings
 
 
@@ -23,12 +23,11 @@ def test_confusions_match_brute_force():
     assert ({c.queries for c in found}, ranked) == ({30}, 90)
 
 
-@pytest.mark.parametrize(("metric", "length"), [("cosine", 1), ("euclidean", 5)])
-def test_distances_leave_out_a_query_itself_and_its_group(metric, length):
+def test_similarities_leave_out_a_query_itself_and_its_group():
     points = 5 * np.array([[1, 0], [1, 0], [0, 1], [-(0.5**0.5), -(0.5**0.5)]])
-    right, wrong = pair_distances(task_of(points, list("aaab"), list("ggxy"), metric))
-    assert right == pytest.approx(length * 2**0.5)
-    assert wrong == pytest.approx(length * (2 + 2**0.5) ** 0.5)
+    right, wrong = pair_similarities(task_of(points, list("aaab"), list("ggxy")))
+    assert right == pytest.approx(0)
+    assert wrong == pytest.approx(-(0.5**0.5))
 
 
 def test_the_map_keeps_distinct_classes_apart():

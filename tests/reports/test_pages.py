@@ -36,7 +36,7 @@ def test_a_run_page_has_every_section_and_keeps_labels_as_text(tmp_path):
     page = Page(run_page(folder.path))
 
     plots = {alt.removeprefix("Plot: ") for alt in page.values("alt") if alt.startswith("Plot: ")}
-    assert plots == {"Recall@K", "Distances", "Validation scores", "Loss", "Learning rate"}
+    assert plots == {"Recall@K", "Similarities", "Validation scores", "Loss", "Learning rate"}
     for heading in ("Map of the embeddings", "Most confused classes", "Best queries", "Worst queries"):
         assert heading in page.text
     assert f"MAP@R {100 * folder.metrics()['test']['map@r']:.1f} %" in page.text

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
+from PIL import Image
 
 from metriclab.cli.main import main
 from metriclab.serving import update_index
@@ -61,7 +62,9 @@ def test_it_searches_adds_and_removes(environment, model, photos, tagged, makers
 index = Index("shop.index"); index.remove(index.add([sys.argv[1]] * 3, "a", list("xyz"))[1:])
 print([match.path for match in index.search(sys.argv[1], 2)[0].matches][1])"""
     assert run(photo, code=code).stdout == "x\n"
+    Image.new("RGB", (64, 64)).save(tmp_path / "phone.heic")
     for words, advice in [
+        (("search", "shop.index", "phone.heic"), "metriclab-search[heic]"),
         (("index", "shop.index", photos, "-o", "other.index"), "metriclab-search[folders]"),
         (("search", "shop.index", photo, "--precision", "bf16"), "full metriclab package"),
         (("train",), "the full package"),
