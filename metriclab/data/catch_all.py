@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from metriclab.data.samples import Samples, encode
-from metriclab.data.table_files import keyword
 from metriclab.errors import unknown
+from metriclab.wording import keyword
 
 _NAMES = {
     *("unknown", "unk", "unidentified", "unlabeled", "unlabelled", "no label", "unassigned", "unsorted"),

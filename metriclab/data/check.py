@@ -12,9 +12,8 @@ from metriclab.data.decoding import REVISION
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.readers.listed_photos import mostly_missing
 from metriclab.data.samples import SPLITS, Samples
-from metriclab.data.table_files import keyword
 from metriclab.errors import InputError, listed
-from metriclab.wording import counted, some
+from metriclab.wording import counted, keyword, some
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -19,6 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from metriclab.errors import InputError
+from metriclab.wording import keyword
 
 JSON_LINES, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", *JSON_LINES, *PARQUET)
@@ -53,11 +53,6 @@ def names_in(path: Path, hoped_for: Sequence[str]) -> set[str]:
         is_csv = path.suffix.lower() not in (*JSON_LINES, *PARQUET)
         header = _find_header(path, hoped_for)[2] if is_csv else read_sheet(path, ()).header
     return {name for name in hoped_for if keyword(name) in map(keyword, header)}
-
-
-def keyword(text: str) -> str:
-    """A column name or keyword, without the differences that typing makes: case, width and spacing."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" .")
 
 
 def read_text(path: Path) -> str:

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metriclab.data.table_files import PARQUET, joined, keyword, number, read_sheet
+from metriclab.data.table_files import PARQUET, joined, number, read_sheet
 from metriclab.errors import InputError, unknown
-from metriclab.wording import some
+from metriclab.wording import keyword, some
 
 MAX_CELL = 1000  # characters; NumPy pads every cell of a column to the longest
 

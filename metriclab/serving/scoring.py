@@ -9,13 +9,14 @@ from metriclab.data.catch_all import catch_all_labels
 from metriclab.data.check import check_samples
 from metriclab.data.samples import Samples
 from metriclab.runs.lineage import Lineage
+from metriclab.wording import counted
 
 
 def few(labels: np.ndarray) -> str:
     """The number of classes, and the first of their names."""
     names = sorted(set(labels.tolist()) - {""})
     shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-    return f"{len(names):,} class{'es' * (len(names) != 1)}" + f" ({shown})" * bool(names)
+    return f"{counted(len(names), 'class')} ({shown})" if names else "no class"
 
 
 def test_parts(samples: Samples) -> list[Samples]:

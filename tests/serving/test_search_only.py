@@ -8,6 +8,7 @@ import zipfile
 from importlib.metadata import PathDistribution, distribution
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
@@ -62,6 +63,8 @@ def test_it_searches_adds_and_removes(environment, model, photos, tagged, makers
 index = Index("shop.index"); index.remove(index.add([sys.argv[1]] * 3, "a", list("xyz"))[1:])
 print([match.path for match in index.search(sys.argv[1], 2)[0].matches][1])"""
     assert run(photo, code=code).stdout == "x\n"
+    np.savez(tmp_path / "scored.npz", embeddings=[[1, 0], [1, 0.1], [0, 1], [0.1, 1]], labels=[0, 0, 1, 1])
+    assert json.loads(run("evaluate", "scored.npz", "--json").stdout)["map@r"] == 1
     Image.new("RGB", (64, 64)).save(tmp_path / "phone.heic")
     for words, advice in [
         (("search", "shop.index", "phone.heic"), "metriclab-search[heic]"),

@@ -10,9 +10,8 @@ import numpy as np
 
 from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.data.samples import Samples, split_name
-from metriclab.data.table_files import keyword
 from metriclab.errors import InputError, listed
-from metriclab.wording import some
+from metriclab.wording import keyword, some
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
