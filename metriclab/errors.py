@@ -23,6 +23,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(message)
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """The first error of a chain, which libraries wrap in their own."""
+    return root_cause(error.__cause__) if error.__cause__ else error
+
+
 def listed(items: Sequence[str], limit: int = 200) -> list[str]:
     """Indented lines for the first `limit` items, and a count of the rest."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []

@@ -93,8 +93,9 @@ def train(
     if options:
         config["backbone"] = {"network": networks["backbone"], **options}
     run = run_experiment(config, callbacks=callbacks)
+    weights = load_file(run.path / "model.safetensors") if networks else {}
     for name, network in networks.items():  # other processes, or an earlier call, may have done the training
-        weights, place = load_file(run.path / "model.safetensors"), _PLACES[name]
+        place = _PLACES[name]
         own = {key.removeprefix(place): weights[key] for key in weights if key.startswith(place)}
         network.load_state_dict(own, strict=False)
     return run

@@ -12,7 +12,7 @@ from typing import Any, get_type_hints
 from hydra.utils import instantiate
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from metriclab.errors import InputError, unknown
+from metriclab.errors import InputError, root_cause, unknown
 from metriclab.runs.config import FILLED_IN, NOTES, Config
 
 
@@ -106,10 +106,7 @@ def locate(node: Config, where: str) -> Any:
     try:
         return instantiate({"_target_": target, "_partial_": True}).func
     except Exception as error:
-        cause = error
-        while cause.__cause__:
-            cause = cause.__cause__  # type: ignore[assignment]
-        raise InputError(f"{where}._target_: cannot import {target} ({cause}).") from error
+        raise InputError(f"{where}._target_: cannot import {target} ({root_cause(error)}).") from error
 
 
 def _arguments(node: Config) -> Config:

@@ -23,6 +23,7 @@ from metriclab.serving.queries import embedded
 from metriclab.serving.rates import confidence_of
 from metriclab.serving.thresholds import FALSE_MATCH_RATE, Threshold
 from metriclab.serving.writing import Contents, rewrite, sole_writer
+from metriclab.wording import counted
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
@@ -81,7 +82,7 @@ class Index:
         if self.recall is not None:
             how = f"approximate search, measured to find {self.recall:.1%} of the {NEIGHBOURS} nearest"
         stored = "" if codec.is_whole else f" as {codec}"
-        return f"{self._name}: {len(self):,} photo{'s' * (len(self) > 1)}{stored}, {how}."
+        return f"{self._name}: {counted(len(self), 'photo')}{stored}, {how}."
 
     @cached_property
     def model(self) -> Model:
@@ -179,17 +180,13 @@ class Index:
 
     def duplicates(self, similarity: float = NEAR_DUPLICATE) -> list[list[Match]]:
         """Sets of photos in which each is at least this similar to another, as its `similarity` says."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
+        from metriclab.data.copies import connected
 
         _require_similarity("similarity", similarity)
         file = self._file
         own, (scores, rows) = _neighbours(file, NEIGHBOURS)
         close = scores >= similarity - 1e-6  # a copy's similarity can round to just under 1
-        ends = close.nonzero()[0], own.searchsorted(rows[close])
-        members = connected_components(coo_array((np.ones(close.sum()), ends), shape=(len(own),) * 2), False)[
-            1
-        ]
+        members = connected(len(own), np.array([close.nonzero()[0], own.searchsorted(rows[close])]))
         sets: dict[int, list[Match]] = {}
         for at in np.flatnonzero(close.any(axis=1)).tolist():
             sets.setdefault(members[at], []).extend(_matches(file, scores[at, :1], own[[at]]))
@@ -221,12 +218,10 @@ class Index:
 
 def _neighbours(file: IndexFile, k: int) -> tuple[np.ndarray, Found]:
     """The row of each photo, and its nearest others."""
-    vectors = file.codec.decode(file.codes())
-    if (
-        file.codec.codes == "int8"
-    ):  # so that a copy's similarity is 1, whatever the rounding did to its length
+    own, vectors = file.rows(), file.codec.decode(file.codes())
+    if file.codec.codes == "int8":  # so that a copy's similarity is 1, whatever rounding did to its length
         vectors /= np.vecdot(vectors, vectors)[:, None]
-    return file.rows(), without_own(file.search(vectors, k + 1), file.rows())
+    return own, without_own(file.search(vectors, k + 1), own)
 
 
 def _matches(file: IndexFile, scores: np.ndarray, rows: np.ndarray) -> list[Match]:

@@ -16,7 +16,6 @@ from metriclab.data.table_files import names_in
 from metriclab.errors import InputError, unknown
 
 Settings = dict[str, Any]  # arguments of the readers, under their names in a config's `data`
-Columns = Settings
 
 READERS: dict[str, Callable[..., Samples]] = {
     "folder": read_folder,
