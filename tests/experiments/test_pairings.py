@@ -55,3 +55,12 @@ def test_auto_is_the_documented_miner_and_learns(loss, train, vectors):
         *vectors, f"loss={loss}", "optimizer.lr=0.02", f"trainer.max_steps={steps(loss)}"
     ).metrics()
     assert metrics["test"]["map@r"] > metrics["baseline"]["map@r"] + 0.15
+
+
+@pytest.mark.parametrize("loss", [loss for loss in GROUPS["loss"] if documented(loss)[2]])
+def test_the_class_based_sampler_goes_with_each_losss_own_miner(loss, train, vectors):
+    run = train(
+        *vectors, f"loss={loss}", "sampler=stochastic_class", "trainer.max_steps=6", "keep_start=false"
+    )
+    assert run.config()["choices"]["miner"] == documented(loss)[0]
+    assert run.metrics()["step"] > 0

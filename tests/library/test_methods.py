@@ -7,10 +7,13 @@ import torch
 from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from metriclab import MetricModule
 from metriclab.errors import InputError
 from metriclab.mining import SemiHardMiner
+from metriclab.models.backbone import Backbone
+from metriclab.models.embedder import LowerHalf
 from metriclab.samplers import StochasticClassSampler
 from tests.library.parts import LOSSES, Record, assert_same, data_of, fitted, loss_named, module_of, points
 
@@ -74,12 +77,41 @@ def test_chunks_give_the_whole_batchs_gradient(loss):
     torch.testing.assert_close(chunked.gradients, whole.gradients)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_chunks_go_with_miners_memories_and_foreign_losses(method):
+    def run(size):
+        torch.manual_seed(0)
+        module = module_of(optimizer=partial(SGD, lr=0.01), chunk_size=size, **METHODS[method]())
+        return fitted(module, data_of(val=None, sampler=StochasticClassSampler), max_steps=3)
+
+    assert_same(run(5), run(None), 1e-5)
+
+
+class Uncached(MetricModule):
+    def forward(self, inputs):
+        return torch.cat([self.model(chunk) for chunk in inputs.split(5)])
+
+
+@pytest.mark.parametrize("inputs", ["images", "cached tokens"])
+def test_chunks_replay_their_dropped_tokens(inputs):
+    def gradients(drop=0.5, kind=MetricModule, **options):
+        torch.manual_seed(0)
+        backbone = Backbone("timm", "test_vit", pretrained=False)
+        backbone.freeze(encoder := backbone.encoder("native", 64, "squash"), 2, drop, False)
+        images = torch.rand(16, 3, 64, 64)
+        rows = images if inputs == "images" else LowerHalf(encoder)(images)
+        data = data_of(train=TensorDataset(rows, torch.arange(16) // 4), val=None)
+        module = kind(encoder.train(), loss_named("SupConLoss"), optimizer=SGD, **options)
+        fitted(module, data, record := Record(), max_steps=2)
+        return record.gradients
+
+    cached = gradients(chunk_size=5)
+    torch.testing.assert_close(cached, gradients(kind=Uncached))
+    assert not torch.allclose(cached[0][0], gradients(drop=0, chunk_size=5)[0][0])
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_chunks_replay_their_dropout(precision):
-    class Uncached(MetricModule):
-        def forward(self, inputs):
-            return torch.cat([self.model(chunk) for chunk in inputs.split(5)])
-
     options = {"precision": precision, "max_steps": 3, "limit_val_batches": 0}
     cached = fitted(module_of(nn.Dropout(0.5), optimizer=SGD, chunk_size=5), **options)
     assert_same(cached, fitted(module_of(nn.Dropout(0.5), optimizer=SGD, kind=Uncached), **options), 1e-6)
@@ -113,3 +145,23 @@ def test_chunks_refuse_batch_statistics():
             fitted(module_of(norm, chunk_size=4))
     frozen = [module_of(nn.BatchNorm1d(32).eval(), optimizer=SGD, chunk_size=size) for size in (4, None)]
     assert_same(*map(fitted, frozen), 1e-5)
+
+
+def test_a_run_with_chunks_refuses_batch_statistics_before_it_starts(train, few_glyphs, tmp_path):
+    with pytest.raises(InputError, match=r"backbone\.freeze_batch_norm=true"):
+        train(*few_glyphs, "chunk_size=4")
+    assert not list(tmp_path.iterdir())
+
+
+def test_chunks_large_enough_for_the_quick_convolutions_give_the_same_gradient():
+    def gradients(size):
+        torch.manual_seed(0)
+        backbone = Backbone("timm", "resnet10t", pretrained=False)
+        backbone.freeze(encoder := backbone.encoder("native", 96, "squash"), None, 0, True)
+        images, labels = torch.rand(40, 3, 96, 96), torch.arange(40) // 4
+        module = MetricModule(encoder.train(), loss_named("SupConLoss"), chunk_size=size)
+        module.loss(module(images * labels.view(-1, 1, 1, 1)), labels).backward()
+        return torch.cat([weight.grad.flatten() for weight in module.parameters() if weight.requires_grad])
+
+    whole = gradients(None)
+    assert (gradients(32) - whole).norm() < 1e-3 * whole.norm()

@@ -76,6 +76,7 @@ CASES = {
     "class-based mining": partial(train, data={"sampler": partial(StochasticClassSampler, refresh_every=2)}),
     "memory": partial(train, memory=24, data={"num_workers": 1}),
     "chunks": partial(train, chunk_size=3, trainer={"accumulate_grad_batches": 2}),
+    "chunks with proxies": partial(train, chunk_size=3, loss="ProxyAnchorLoss", loss_lr=0.01),
     "two views": partial(train, kind=TwoViews),
     "loaders alone": loaders_alone,
     "resumed": resumed,
@@ -113,3 +114,8 @@ def test_two_processes_equal_one(results, name):
     first, second = (result[name] for result in results)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, CASES[name](1), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["chunks", "chunks with proxies"])
+def test_chunks_on_two_processes_equal_the_whole_batch_on_one(results, name):
+    torch.testing.assert_close(results[0][name], CASES[name](1, chunk_size=None), rtol=0, atol=1e-5)
