@@ -50,6 +50,8 @@ def print_run(folder: "RunFolder") -> None:
     baseline = metrics["baseline_is"]
     if metrics["test"]:
         _print_scores("Test", {baseline: metrics["baseline"], "this run": metrics["test"]})
+        if metrics.get("ci95"):
+            _print_intervals(metrics)
     elif metrics["val"]:
         _print_scores("Validation", {"this run": metrics["val"]})
     if metrics["test"] and metrics["test_classes_seen"]:
@@ -64,6 +66,21 @@ def print_run(folder: "RunFolder") -> None:
     print(f"\nKept {kept}\nRun folder: {folder.path}")
     run = shlex.quote(str(folder.path))
     say(f"\nNext: `metriclab report {run}` shows the results, and `metriclab index --help` how to search.")
+
+
+def _print_intervals(metrics: dict[str, Any]) -> None:
+    from metriclab.reports.intervals import Estimate
+    from metriclab.reports.naming import headline_metrics, metric_name
+
+    test, margins = metrics["test"], metrics["ci95"]
+    print(f"\nWith 95% intervals over the {margins['classes']:,} test classes:")
+    for key in headline_metrics(test) + ["map"] * ("map" in margins["test"]):
+        line = f"{metric_name(key):<10}{100 * test[key]:5.1f} ± {100 * margins['test'][key]:.1f}"
+        if metrics["kept"] != "baseline":
+            gain = Estimate(test[key] - metrics["baseline"][key], margins["gain"][key])
+            change = f"{100 * gain.mean:+.1f} ± {100 * margins['gain'][key]:.1f}"
+            line += f", {change} from {metrics['baseline_is']}: {gain.verdict}"
+        print(line)
 
 
 def _print_scores(part: str, rows: dict[str, dict]) -> None:

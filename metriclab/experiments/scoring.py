@@ -11,6 +11,7 @@ from metriclab.experiments.caching import Cached
 from metriclab.experiments.components import build
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.inputs import infer
+from metriclab.reports.intervals import over_classes
 from metriclab.reports.pictures import keep_pictures
 from metriclab.runs.folder import RunFolder, write_embeddings
 from metriclab.runs.model import save_model
@@ -52,14 +53,15 @@ class Scorer:
         embeddings = infer(head, self.untrained["val"].to(self.rank.device), torch.float32)
         return self.validation(embeddings, own_distance=head is not self.baseline.head)
 
-    def test(self, embeddings: dict[str, Tensor], own_distance: bool = True) -> Scores | None:
+    def test(self, embeddings: dict[str, Tensor], own_distance: bool = True) -> tuple[Scores | None, Any]:
+        """The scores, and each query's own."""
         if "test" not in embeddings:
-            return None
+            return None, None
         test, options = self.parts["test"], self._options(own_distance)
         if gallery := self.parts.get("gallery"):
             options |= {"gallery": embeddings["gallery"], "gallery_labels": gallery.labels}
             options["gallery_groups"] = gallery.groups
-        return self.evaluator(embeddings["test"], test.labels, groups=test.groups, **options)
+        return self.evaluator.detailed(embeddings["test"], test.labels, groups=test.groups, **options)
 
     def keep(self, best: Best, start: dict[str, Tensor]) -> Best:
         """Put the model at `best`, and blend its backbone with `start` unless validation disagrees."""
@@ -89,12 +91,14 @@ class Scorer:
     def _write(self, folder: RunFolder, best: Best, trained: dict[str, Tensor] | None) -> None:
         experiment = self.experiment
         baseline = {part: self.baseline.head(features) for part, features in self.untrained.items()}
-        baseline_scores = self.test(baseline, own_distance=False)
+        baseline_scores, before = self.test(baseline, own_distance=False)
+        scores, after = (baseline_scores, before) if trained is None else self.test(trained)
         metrics = {
             "step": best.step,
             "val": best.scores,
-            "test": baseline_scores if trained is None else self.test(trained),
+            "test": scores,
             "baseline": baseline_scores,
+            "ci95": scores and over_classes(after, before),
             "baseline_is": "inherited" if experiment.settings.run.init_from else "untrained",
             "kept": "baseline" if trained is None else "trained",
             "test_classes_seen": experiment.data.splits.test_classes_seen,

@@ -1,41 +1,20 @@
 """From many runs to ranked tables: means over seeds, their intervals, and paired differences."""
 
-import math
 import os
-import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
-
-from scipy.special import stdtrit
+from typing import TypeVar
 
 from metriclab.reports import naming
-from metriclab.reports.finding import LeftOut, Run, Scores, find_runs, with_short_paths
+from metriclab.reports.finding import LeftOut, Run, Scores, find_runs, fractions, with_short_paths
+from metriclab.reports.intervals import Estimate
+from metriclab.reports.naming import RANKED_BY
 from metriclab.reports.paths import relative, without_folders
+from metriclab.reports.rescoring import with_scores
 
-RANKED_BY = "map@r"
-
-# The settings that decide the untrained model's scores.
-_BASELINE = (
-    *("backbone.name", "backbone.library", "backbone.pretrained", "backbone.weights"),
-    *("head.pooling", "data.image_size", "data.resize", "init_from", "backbone._target_"),
-)
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    mean: float
-    margin: float | None  # half the width of Student's 95% interval; None for a single value
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Self:
-        if len(values) == 1:
-            return cls(values[0], None)
-        error = statistics.stdev(values) / math.sqrt(len(values))
-        return cls(statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error)
 
 
 @dataclass(frozen=True)
@@ -51,6 +30,9 @@ class Row:
         """Each seed's score."""
         return {run.seed: self._scores(run)[metric] for run in self.runs}
 
+    def has(self, metric: str) -> bool:
+        return all(metric in self._scores(run) for run in self.runs)
+
     def estimate(self, metric: str) -> Estimate:
         values = list(self.values(metric).values())
         # Pretrained weights give one result whatever the seed, which is no sample to draw an interval from.
@@ -60,11 +42,7 @@ class Row:
     def verdict(self) -> str:
         if self.difference is None:
             return "best"
-        if self.difference.margin is None:
-            return "too few seeds"
-        if abs(self.difference.mean) <= self.difference.margin:
-            return "within noise"
-        return "worse" if self.difference.mean < 0 else "better"
+        return "too few seeds" if self.difference.margin is None else self.difference.verdict
 
     def _scores(self, run: Run) -> Scores:
         return run.metrics["baseline"] if self.untrained else run.scores
@@ -78,9 +56,16 @@ class Table:
     part: str
     fingerprint: str
     title: str
-    metrics: list[str]  # those that every run has
+    heading: str  # beside other tables
+    metrics: list[str]  # those asked for, or else all that every run has
+    columns: list[str]  # those asked for, or else the headline's
     rows: list[Row]
     notes: list[str]
+
+    def is_best(self, row: Row, metric: str) -> bool:
+        """Whether it has the highest mean, as shown, of two or more rows."""
+        means = [round(each.estimate(metric).mean, 4) for each in self.rows if each.has(metric)]
+        return len(means) > 1 and row.has(metric) and round(row.estimate(metric).mean, 4) == max(means)
 
 
 @dataclass(frozen=True)
@@ -88,10 +73,14 @@ class Comparison:
     tables: list[Table]
     left_out: list[LeftOut]
     folders: dict[Path, str]  # how to show each run's folder: relative to the others
+    swept: list[str]  # the settings that sweeps were asked to vary
 
 
-def compare(paths: Sequence[Path]) -> Comparison:
-    """Compare the runs in and below `paths`. Runs whose data or splits differ go into different tables."""
+def compare(paths: Sequence[Path], metrics: Sequence[str] = ()) -> Comparison:
+    """Compare the runs in and below `paths`. Runs whose data or splits differ go into different tables.
+
+    `metrics` names the scores to show. Those that a run lacks are computed from its stored embeddings.
+    """
     found = find_runs(paths)
     runs: dict[Hashable, Run] = {}
     full = {each.path: os.path.abspath(each.path) for each in found.runs}  # noqa: PTH100 (links stay)
@@ -105,24 +94,22 @@ def compare(paths: Sequence[Path]) -> Comparison:
     for run in with_short_paths(found.runs):
         if run.part is None:
             left_out.append(LeftOut(run.path, "unscored", "it has neither validation nor test scores"))
-        elif (first := runs.setdefault((_test_of(run), _settings_of(run), run.seed), run)) is not run:
+        elif (first := runs.setdefault((run.scored_on, _settings_of(run), run.seed), run)) is not run:
             left_out.append(
                 LeftOut(run.path, "repeated", f"the same settings and seed as {folders[first.path]}")
             )
 
-    tables = [_table(alike, found.swept) for alike in _grouped(runs.values(), _test_of)]
+    scored = with_scores(list(runs.values()), metrics)
+    tables = [_table(alike, found.swept, metrics) for alike in _grouped(scored, lambda run: run.scored_on)]
     uses = Counter(table.data for table in tables)
     for index, table in enumerate(tables):
         if uses[table.data] > 1:
             namesakes = [other.rows[0].runs[0] for other in tables if other.data == table.data]
             marks = naming.split_marks(table.rows[0].runs[0], namesakes)
-            tables[index] = replace(table, title=f"{table.title} ({marks})")
-    return Comparison(tables, left_out, folders)
-
-
-def fractions(scores: Scores) -> list[str]:
-    """The keys that are scores, and not counts or intervals."""
-    return [key for key, value in scores.items() if isinstance(value, float)]
+            tables[index] = replace(
+                table, title=f"{table.title} ({marks})", heading=f"{table.data} ({marks})"
+            )
+    return Comparison(tables, left_out, folders, found.swept)
 
 
 def caveats(run: Run) -> list[str]:
@@ -134,7 +121,7 @@ def caveats(run: Run) -> list[str]:
     return []
 
 
-def _table(runs: list[Run], swept: Sequence[str]) -> Table:
+def _table(runs: list[Run], swept: Sequence[str], asked: Sequence[str]) -> Table:
     first, part = runs[0], str(runs[0].part)
     methods = [sorted(alike, key=lambda run: run.seed) for alike in _grouped(runs, _settings_of)]
     names, others = naming.row_names([alike[0] for alike in methods], swept)
@@ -153,21 +140,23 @@ def _table(runs: list[Run], swept: Sequence[str]) -> Table:
             unimproved.setdefault(naming.baseline_name(row.runs[0]), []).append(seeds)
     for name, where in unimproved.items():
         notes.append(f"The {name} model won on validation, and was kept, in: {'; '.join(where)}.")
+    if lacking := [naming.metric_name(key) for key in asked if not all(row.has(key) for row in rows)]:
+        notes.append(
+            f"A dash stands where {', '.join(lacking)} was not scored, and no stored embeddings give it."
+        )
     notes += caveats(first)
 
     data = naming.data_name(first)
     title = f"{data}: {naming.PARTS[part]} scores on {naming.part_size(first, part)}"
     metrics = [key for key in fractions(first.scores) if all(key in run.scores for run in runs)]
-    return Table(data, part, first.record["fingerprint"], title, metrics, rows, notes)
+    metrics, columns = list(asked or metrics), list(asked or naming.headline_metrics(metrics))
+    return Table(data, part, first.record["fingerprint"], title, data, metrics, columns, rows, notes)
 
 
 def _baselines(runs: list[Run]) -> list[Row]:
-    own = any(
-        not str(run.settings.get("backbone._target_", "metriclab.")).startswith("metriclab.") for run in runs
-    )
-    keys = (*_BASELINE, "code") if own else _BASELINE
+    keys = naming.baseline_keys(runs)
     models = _grouped(runs, lambda run: repr([run.settings.get(key) for key in keys]))
-    names = naming.baseline_names([alike[0] for alike in models], keys)
+    names = naming.baseline_names([alike[0] for alike in models])
     seeds = [sorted({run.seed: run for run in alike}.items()) for alike in models]
     return [Row(name, [run for _, run in its], True) for name, its in zip(names, seeds, strict=True)]
 
@@ -183,10 +172,6 @@ def _difference(row: Row, best: Row) -> Estimate:
 
 def _ranked(rows: Iterable[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: -row.estimate(RANKED_BY).mean)
-
-
-def _test_of(run: Run) -> Hashable:
-    return run.record["fingerprint"], run.part
 
 
 def _classes_of(run: Run) -> Hashable:

@@ -1,5 +1,6 @@
 """Writes a report in the format that its file's extension names."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from metriclab.outputs import Kind, output_file
@@ -12,6 +13,7 @@ _TEXTS = {".md": tables.as_markdown, ".tex": tables.as_latex, ".txt": tables.as_
 _BEGINNINGS = (
     rb"<!doctype html>(.*\n){,9}<title>[^<]* metriclab</title>",
     rb".*: (test|validation) scores on [\d,]+ .*\s+(\| )?Run +(\| )?Seeds",
+    rb"(### )?Side by side: (test|validation) scores on \d+ data sets\s+(\| )?Run ",
     rb"% Needs \\usepackage\{booktabs,graphicx\}\.",
     rb'"data","split","part","run","seeds",',
 )
@@ -30,10 +32,10 @@ def write_comparison(comparison: Comparison, path: Path) -> None:
         _write(path, _TEXTS[suffix](comparison).rstrip("\n") + "\n")
 
 
-def write_run_page(run: Path, path: Path) -> None:
+def write_run_page(run: Path, path: Path, metrics: Sequence[str] = ()) -> None:
     from metriclab.reports.pages import run_page
 
-    _write(output_file(path, REPORT), run_page(run))
+    _write(output_file(path, REPORT), run_page(run, metrics))
 
 
 def _write(path: Path, text: str) -> None:

@@ -59,8 +59,18 @@ class Run:
         return next((part for part in ("test", "val") if self.metrics[part]), None)
 
     @property
+    def scored_on(self) -> tuple[str, str | None]:
+        """Only runs for which this is the same can be ranked together."""
+        return self.record["fingerprint"], self.part
+
+    @property
     def scores(self) -> Scores:
         return self.metrics[self.part] if self.part else {}
+
+
+def fractions(scores: Scores) -> list[str]:
+    """The keys that are scores, and not counts or intervals."""
+    return [key for key, value in scores.items() if isinstance(value, float)]
 
 
 def with_short_paths(runs: Sequence[Run]) -> list[Run]:

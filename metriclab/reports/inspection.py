@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metriclab.data.readers.vectors import read_vectors
+from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.evaluation.task import Task
 from metriclab.reports.finding import Run
@@ -34,19 +35,26 @@ class MappedClass:
     places: np.ndarray  # points × 2, within 0..1
 
 
-def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
-    """The retrieval task behind the run's scores, and the paths of the rows that it searches."""
+def stored_embeddings(run: Run) -> list[Samples]:
+    """The queries behind the run's scores, and then their gallery if they have one. Empty if not stored."""
     if run.part is None:
-        return None
+        return []
     parts = ["test", "gallery"] if run.part == "test" and "gallery" in run.record["splits"] else [run.part]
     sides = []
     for path in map(RunFolder(run.path).embeddings_file, parts):
         if not path.is_file():
-            return None
+            return []
         try:
             sides.append(read_vectors(path))
         except InputError as error:
             raise InputError(f"{path} is damaged. Delete it for a report without it.") from error
+    return sides
+
+
+def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
+    """The retrieval task behind the run's scores, and the paths of the rows that it searches."""
+    if not (sides := stored_embeddings(run)):
+        return None
     return task_of(sides[0], sides[1] if len(sides) > 1 else None), sides[-1].paths
 
 

@@ -31,6 +31,11 @@ _METRICS = {
     "knn_accuracy": "k-NN accuracy",
     "lr": "Learning rate",
 }
+_BASELINE = (
+    *("backbone.name", "backbone.library", "backbone.pretrained", "backbone.weights"),
+    *("head.pooling", "data.image_size", "data.resize", "init_from", "backbone._target_"),
+)
+RANKED_BY = "map@r"
 PARTS = {"train": "training", "val": "validation", "test": "test", "gallery": "gallery"}
 
 
@@ -40,6 +45,10 @@ def metric_name(key: str) -> str:
 
 def recall_ks(keys: Iterable[str]) -> list[int]:
     return sorted(int(key.removeprefix("recall@")) for key in keys if key.startswith("recall@"))
+
+
+def headline_metrics(keys: Iterable[str]) -> list[str]:
+    return [*(f"recall@{k}" for k in recall_ks(keys)[:1]), RANKED_BY]
 
 
 def data_name(run: Run) -> str:
@@ -82,9 +91,17 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
 
     A name has the choices and the `swept` settings that vary. Runs that share those also get just enough
     other settings to tell them apart, so that tuned values and values that follow from others stay out.
+    Runs on different data get the same name if only that data, its recipe or such values set them apart.
     """
-    choices = [run.config["choices"] for run in runs]
+    tables = [
+        [run for run in runs if run.scored_on == key] for key in dict.fromkeys(run.scored_on for run in runs)
+    ]
+    within = {key for table in tables for key in varying(table)}
+    choices = [run.config["choices"] if len(tables) == 1 else _on_any_data(run) for run in runs]
     chosen = [group for group in _GROUPS if len({choice.get(group) for choice in choices}) > 1]
+    for group in {"data", "experiment"}.intersection(chosen):
+        if all(len({run.config["choices"].get(group) for run in table}) == 1 for table in tables):
+            chosen.remove(group)
     usual_miners = all(run.config["choices"].get("miner") == _usual_miner(run) for run in runs)
     shown = [group for group in chosen if group != "miner" or group in swept or not usual_miners]
     pairs = {(choice.get("miner"), choice.get("sampler")) for choice in choices}
@@ -92,11 +109,12 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
         shown = [group for group in shown if group != "sampler"]  # the miner has chosen it
     methods = [[f"{group}={choice[group]}" for group in shown if choice.get(group)] for choice in choices]
 
-    asked = varying(runs, swept)
-    needed = []
+    asked = [key for key in varying(runs, swept) if key in within or not key.startswith("data.")]
+    needed: list[list[str]] = []
     for method in methods:
-        alike = [run for run, its in zip(runs, methods, strict=True) if its == method]
-        needed.append(_telling_apart(alike, [*asked, *varying(alike)]))
+        same = {run.path for run, its in zip(runs, methods, strict=True) if its == method}
+        alike = ([run for run in table if run.path in same] for table in tables)
+        needed.append([key for each in alike for key in _telling_apart(each, [*asked, *varying(each)])])
     # A setting of a choice that varies, such as a margin, means something else in each, so it stays with it.
     common = [key for key in varying(runs) if key.partition(".")[0] not in chosen]
     named = [*asked, *(key for key in common if any(key in keys for keys in needed))]
@@ -114,9 +132,15 @@ def baseline_name(run: Run) -> str:
     return "inherited" if run.config.get("init_from") else "untrained"
 
 
-def baseline_names(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
-    """Names for the starting models of runs that differ in `keys`."""
-    names = []
+def baseline_keys(runs: Sequence[Run]) -> tuple[str, ...]:
+    """The settings that decide the scores of these runs' starting models."""
+    targets = (str(run.settings.get("backbone._target_", "metriclab.")) for run in runs)
+    return _BASELINE if all(target.startswith("metriclab.") for target in targets) else (*_BASELINE, "code")
+
+
+def baseline_names(runs: Sequence[Run]) -> list[str]:
+    """Names for the runs' starting models."""
+    names, keys = [], baseline_keys(runs)
     for run in runs:
         alike = [other for other in runs if baseline_name(other) == baseline_name(run)]
         marks = [_override(key, run.settings.get(key)) for key in _telling_apart(alike, keys)]
@@ -140,6 +164,13 @@ def _telling_apart(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
             kept.append(key)
             marks = finer
     return kept
+
+
+def _on_any_data(run: Run) -> dict[str, Any]:
+    """The run's choices, with a recipe such as `cub_best` as `*_best`."""
+    choices = run.config["choices"]
+    data, _, kind = (choices.get("experiment") or "").partition("_")
+    return choices | {"experiment": f"*_{kind}"} if kind and data == choices.get("data") else choices
 
 
 def _usual_miner(run: Run) -> str | None:

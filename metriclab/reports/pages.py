@@ -1,5 +1,6 @@
 """The two HTML pages. Each is one file, with no script and nothing to fetch."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,20 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from metriclab.errors import InputError
 from metriclab.reports import colours, inspection, naming, plots, tables
-from metriclab.reports.comparison import RANKED_BY, Comparison, Table, caveats, fractions
-from metriclab.reports.finding import Run, with_short_paths
+from metriclab.reports.comparison import Comparison, Table, caveats
+from metriclab.reports.finding import Run, fractions, with_short_paths
+from metriclab.reports.naming import RANKED_BY
 from metriclab.reports.paths import shortened
 from metriclab.reports.pictures import read_pictures
+from metriclab.reports.rescoring import with_scores
+from metriclab.reports.side_by_side import SideBySide
 from metriclab.runs.folder import RunFolder
 
 _CONFUSIONS = 10
 
 
-def run_page(path: Path) -> str:
-    """One run's page. Whatever the run does not hold, or not yet, is left out."""
+def run_page(path: Path, metrics: Sequence[str] = ()) -> str:
+    """One run's page, headed by `metrics`. Whatever the run does not hold, or not yet, is left out."""
     run, folder = with_short_paths([Run.read(path)])[0], RunFolder(path)
     shown: dict[str, Any] = {"finished": folder.finished, "pictures": read_pictures(folder), "inside": None}
     if naming.recall_ks(run.scores):
@@ -35,11 +39,13 @@ def run_page(path: Path) -> str:
             "confusions": confusions,
             "ranked": ranked,
         }
+    run = with_scores([run], metrics)[0] if run.part else run
+    shown["headline"] = metrics or [*naming.headline_metrics(run.scores), "r_precision"]
     return _render("run.html", run=run, name=path.resolve().name, **shown, **_curves(run, folder))
 
 
 def comparison_page(comparison: Comparison) -> str:
-    return _render("comparison.html", comparison=comparison, span=_span)
+    return _render("comparison.html", comparison=comparison, wide=SideBySide.of(comparison), span=_span)
 
 
 def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
@@ -53,7 +59,7 @@ def _curves(run: Run, folder: RunFolder) -> dict[str, Any]:
                 values.append(value)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder.curves_file} is damaged. Delete it for a report without it.") from error
-    keys = tables.headline_metrics([name.removeprefix("val/") for name in series])
+    keys = naming.headline_metrics([name.removeprefix("val/") for name in series])
     scores = {naming.metric_name(key): series[f"val/{key}"] for key in keys if f"val/{key}" in series}
     training = {name.removeprefix("train/"): its for name, its in series.items() if name.startswith("train/")}
     loss = training.pop("loss", None)

@@ -26,7 +26,7 @@ def test_the_extension_chooses_the_format(tmp_path, capsys, name, sign):
 def test_one_run_gives_a_page_unless_a_table_is_asked_for(tmp_path):
     run = scored_run(tmp_path / "run", 0.3).path
     assert main(["report", str(run), "-o", str(tmp_path / "t.md")]) == 0
-    assert "| 30.00 |" in (tmp_path / "t.md").read_text(encoding="utf-8")
+    assert "| **30.00** |" in (tmp_path / "t.md").read_text(encoding="utf-8")
     assert not (run / "report.html").exists()
     assert main(["report", str(run)]) == 0
     assert "Test scores" in (run / "report.html").read_text(encoding="utf-8")

@@ -45,7 +45,7 @@ def test_markdown_renders_as_a_table(comparison):
     page = MarkdownIt().enable("table").render(as_markdown(comparison))
     assert page.count("<tr>") == 4
     assert "<td>loss=weighted_triplet</td>" in page
-    assert ">32.00 ± 4.97</td>" in page
+    assert "><strong>32.00 ± 4.97</strong></td>" in page and ">31.00 ± 4.97</td>" in page
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_names_stay_text_in_markdown(tmp_path, name):
 
 
 def test_latex(comparison):
-    row = r"loss=weighted\_triplet & 3 & 57.00 $\pm$ 4.97 & 32.00 $\pm$ 4.97 &  & best \\"
+    row = r"loss=weighted\_triplet & 3 & \textbf{57.00 $\pm$ 4.97} & \textbf{32.00 $\pm$ 4.97} &  & best \\"
     assert row in as_latex(comparison).splitlines()
     assert as_latex(comparison).isascii()
 

@@ -1,11 +1,11 @@
 """Compare many runs in a table, or show one run as a web page.
 
   metriclab report runs/losses
-  metriclab report runs/losses runs/miners -o table.tex
+  metriclab report runs/losses runs/miners --metrics recall@1 recall@10 nmi -o table.tex
   metriclab report runs/birds
 
 Runs that differ only in their seed make one row, with a 95% interval and a paired difference from the best
-row. Runs whose data or splits differ never share a table.
+row. Runs whose data or splits differ are never ranked together, and also stand side by side in one table.
 
 One run gives a self-contained page, by default report.html in its folder: scores, curves, a map of the
 embeddings, the most confused classes, and the best and worst queries with their neighbours.
@@ -25,6 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="also write a .html, .md, .csv, .tex or .txt file"
     )
+    parser.add_argument(
+        "--metrics",
+        nargs="+",
+        default=[],
+        type=str.lower,
+        metavar="SCORE",
+        help="the scores to show, such as recall@10, map or nmi; computed if a run lacks them",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,11 +44,12 @@ def run(args: argparse.Namespace) -> int:
     paths, output = [path.expanduser() for path in args.paths], args.output and args.output.expanduser()
     if output:
         output_file(output, files.REPORT)
-    comparison = compare(paths)
+    metrics = list(dict.fromkeys(args.metrics))
+    comparison = compare(paths, metrics)
     one_run = len({path.resolve() for path in paths}) == 1 and RunFolder(paths[0]).started
     if one_run and (not output or output.suffix.lower() in files.PAGES):
         output = output or paths[0] / "report.html"
-        files.write_run_page(paths[0], output)
+        files.write_run_page(paths[0], output, metrics)
     elif not comparison.tables:
         print(as_text(comparison))
         raise InputError("None of these runs has scores to compare yet.")

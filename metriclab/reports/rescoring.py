@@ -1,0 +1,60 @@
+"""Scores that a run was not asked for, from the embeddings that it stored."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from metriclab.errors import InputError, unknown
+from metriclab.evaluation import evaluate
+from metriclab.reports.finding import Run, fractions
+from metriclab.reports.inspection import stored_embeddings
+
+_EXTRAS = {"map": "map", "mrr": "mrr", "nmi": "nmi", "knn_accuracy": "knn", "forest_accuracy": "forest"}
+_RATE = r"tar@far=(0\.\d+|\d(\.\d+)?e-\d+)"
+_KEPT = ("metric", "probe_fraction", "seed")  # of the run's evaluator
+_USUAL = ("recall@1", "precision@1", "r_precision", "map@r", *_EXTRAS, "tar@far=0.001")
+
+
+def with_scores(runs: Sequence[Run], metrics: Sequence[str]) -> list[Run]:
+    """The runs, with those of `metrics` that they lack and whose embeddings can give."""
+    stored = {key for run in runs for key in fractions(run.scores)}
+    for key in metrics:
+        if key not in stored and not _settings([key]):
+            raise unknown("score", key, {*stored, *_USUAL})
+    runs = [_rescored(run, [key for key in metrics if key not in run.scores]) for run in runs]
+    for key in metrics:
+        if runs and not any(key in run.scores for run in runs):
+            raise InputError(
+                f"No run has {key}, or stored embeddings that give it. Leave it out, or train with "
+                "evaluator.ks, evaluator.extras or evaluator.fars set to ask for it."
+            )
+    return runs
+
+
+def _settings(metrics: Sequence[str]) -> dict[str, list[Any]]:
+    """The evaluator's settings that give these scores."""
+    settings: dict[str, list[Any]] = {
+        "ks": [int(found[2]) for key in metrics if (found := re.fullmatch(r"(recall|precision)@(\d+)", key))],
+        "fars": [float(found[1]) for key in metrics if (found := re.fullmatch(_RATE, key))],
+        "extras": [_EXTRAS[key] for key in metrics if key in _EXTRAS],
+    }
+    return {name: values for name, values in settings.items() if values}
+
+
+def _rescored(run: Run, missing: Sequence[str]) -> Run:
+    settings = _settings(missing)
+    # A distance of the user's own is code, which a report never runs.
+    if not settings or run.config.get("distance") or not (sides := stored_embeddings(run)):
+        return run
+    queries, *gallery = sides
+    given = {"groups": queries.groups}
+    for side in gallery:
+        given |= {"gallery": side.vectors, "gallery_labels": side.labels, "gallery_groups": side.groups}
+    kept = {key: value for key, value in run.config["evaluator"].items() if key in _KEPT}
+    scores = evaluate(queries.vectors, queries.labels, **given, **kept, **settings)
+    if not math.isclose(scores["map@r"], run.scores["map@r"], abs_tol=1e-4):  # they were scored another way
+        return run
+    added = {key: scores[key] for key in missing if key in scores}
+    return replace(run, metrics=run.metrics | {str(run.part): run.scores | added})
