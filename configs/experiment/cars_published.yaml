@@ -1,9 +1,12 @@
 # @package _global_
-# Stanford Cars in the usual published setting. Smoke-tested only: not run in full.
+# Proxy-Anchor on Stanford Cars, with its authors' settings for ResNet-50. It has not been run to the end.
 defaults:
   - _published
   - override /data: cars
   - _self_
 
-trainer:
-  max_steps: 2700  # 40 passes
+scheduler:
+  epochs: 10
+callbacks:
+  freeze_backbone:
+    epochs: 5

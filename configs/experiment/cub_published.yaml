@@ -1,9 +1,12 @@
 # @package _global_
-# CUB-200-2011 in the usual published setting. Smoke-tested only: not run in full.
+# Proxy-Anchor on CUB-200-2011, with its authors' settings for ResNet-50. It has not been run to the end.
 defaults:
   - _published
   - override /data: cub
   - _self_
 
-trainer:
-  max_steps: 1000  # 20 passes
+scheduler:
+  epochs: 5
+callbacks:
+  freeze_backbone:
+    epochs: 5

@@ -1,14 +1,9 @@
 # @package _global_
-# In-Shop in the usual published setting. Smoke-tested only: not run in full.
+# Proxy-Anchor on In-Shop. It has not been run to the end.
 defaults:
-  - _published
+  - _published_products
   - override /data: inshop
   - _self_
 
-backbone:
-  freeze_batch_norm: false
-optimizer:
-  lr: 3.0e-4
-  loss_lr: 3.0e-2
-trainer:
-  max_steps: 11000  # 50 passes
+evaluator:
+  ks: [1, 10, 20, 30, 40]

@@ -1,14 +1,6 @@
 # @package _global_
-# Stanford Online Products in the usual published setting. Smoke-tested only: not run in full.
+# Proxy-Anchor on Stanford Online Products. It has not been run to the end.
 defaults:
-  - _published
+  - _published_products
   - override /data: sop
   - _self_
-
-backbone:
-  freeze_batch_norm: false
-optimizer:
-  lr: 3.0e-4
-  loss_lr: 3.0e-2
-trainer:
-  max_steps: 25000  # 50 passes

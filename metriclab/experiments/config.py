@@ -105,6 +105,9 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     typed = [nothing.get(item, item) for item in overrides if key_of(item) not in paths]
     overrides = typed = [item for item in typed if literal_path(item) is None and item != "experiment=null"]
 
+    if any(item.startswith("miner=stochastic_class") for item in overrides):  # also over a recipe's sampler
+        overrides = ["sampler=stochastic_class", *overrides]
+
     # The loss names its miner, so the miner's settings can be applied only in a second composition.
     without_miner = [item for item in overrides if not key_of(item).startswith("miner.")]
     composed = compose_hydra(without_miner, config_dir, name)

@@ -99,7 +99,7 @@ def resolve(settings: Settings, facts: Facts) -> Resolved:
     given: dict[str, Any] = {"num_classes": facts.classes, "in_features": facts.width}
     given |= {"embedding_dim": dim, "embedding_size": dim, "image_size": facts.image_size}
     given |= {"total_steps": steps, "total_iters": steps, "T_max": steps}
-    given |= {"step_size": max(1, math.ceil(steps / 3))}
+    given |= {"step_size": max(1, math.ceil(steps / 3)), "steps_per_epoch": epoch}
     given |= {"accelerator": facts.device, "precision": PRECISIONS[facts.dtype]}
     config = filled_in(settings.config, values | given)
     asked, now = flatten(settings.config), flatten(config)

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-Pooling = Literal["native", "avg", "max", "gem", "second_order"]
+Pooling = Literal["native", "avg", "max", "avg_max", "gem", "second_order"]
 
 
 def peaks(features: Tensor, dim: int | tuple[int, ...]) -> Tensor:
@@ -28,6 +28,11 @@ class Average(nn.Module):
 class Max(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return features.amax(1)
+
+
+class AverageMax(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean(1) + features.amax(1)
 
 
 class GeM(nn.Module):
@@ -63,4 +68,4 @@ class SecondOrder(nn.Module):
 def create_pooling(name: Pooling, channels: int) -> nn.Module:
     if name == "second_order":
         return SecondOrder(channels)
-    return {"native": nn.Identity, "avg": Average, "max": Max, "gem": GeM}[name]()
+    return {"native": nn.Identity, "avg": Average, "max": Max, "avg_max": AverageMax, "gem": GeM}[name]()

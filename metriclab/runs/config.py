@@ -22,7 +22,7 @@ _INCIDENTAL = (
 )
 NOTES = ("default_miner", "search", "_partial_", "_convert_")  # keys in a part's file that are no arguments
 _SHAPE = ("num_classes", "embedding_dim", "embedding_size", "in_features")
-_LENGTH = ("total_steps", "total_iters", "T_max", "step_size")
+_LENGTH = ("total_steps", "total_iters", "T_max", "step_size", "steps_per_epoch")
 FILLED_IN = (*_SHAPE, *_LENGTH)  # arguments that any part may leave at `auto`
 # What `auto` became follows from the machine or from other settings, so it is compared as `auto`.
 _DERIVED = (*FILLED_IN, "precision", "val_every", "freeze_batch_norm")

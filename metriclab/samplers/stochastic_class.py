@@ -34,9 +34,10 @@ class StochasticClassSampler:
        the batch has room for. `beta=None` skips this stage.
     4. The batch is the anchors plus uniform draws from the instance pool.
 
-    With `features="fresh"`, as in the paper, the images compared are embedded anew. With `"bank"`, each
-    image's latest embedding stands in: every trained batch updates the bank for free, and every
-    `refresh_every` steps one batch of the stalest images is embedded again.
+    With `features="fresh"`, the images compared are embedded anew. With `"bank"`, each image's latest
+    embedding stands in: every trained batch updates the bank for free, and every `refresh_every` steps one
+    batch of the stalest images is embedded again. The paper's form is fresh features, `lag=1`, and a
+    signature loss with scale 1 and weight 1.
 
     Pass the class, or a `functools.partial` of it, as `MetricDataModule`'s `sampler`.
 

@@ -29,5 +29,18 @@ def step_decay(
     return _warmed(optimizer, math.ceil(warmup * total_steps), lambda step: factor ** (step // size))
 
 
+def epoch_decay(
+    optimizer: Optimizer,
+    total_steps: int,
+    steps_per_epoch: int,
+    epochs: int = 10,
+    gamma: float = 0.5,
+    warmup: float = 0.05,
+) -> LambdaLR:
+    """Warm up for the fraction `warmup` of `total_steps`, and multiply by `gamma` every `epochs` epochs."""
+    size = require_count("scheduler.epochs", epochs) * steps_per_epoch
+    return step_decay(optimizer, total_steps, size, gamma, warmup)
+
+
 def _warmed(optimizer: Optimizer, warm: int, factor: Callable[[int], float]) -> LambdaLR:
     return LambdaLR(optimizer, lambda step: (step + 1) / (warm + 1) if step < warm else factor(step))

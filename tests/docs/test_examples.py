@@ -32,6 +32,7 @@ def cut_short(words):
         extra += ["backbone.pretrained=false", "data.image_size=28"]
     else:
         extra += ["backbone=tiny"]
+    extra += ["per_class=4"] * (named.get("experiment") == "stochastic_class_paper")  # to fit the batch
     extra += ["data.download=false"] * ("data.download" in named)
     return extra + ["tune.trials=2", "tune.seeds=1"] * (words[0] == "tune")
 

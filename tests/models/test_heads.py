@@ -45,7 +45,9 @@ def test_the_head_computes_in_float32_under_autocast():
     assert torch.equal(embeddings, head(features))
 
 
-@pytest.mark.parametrize(("name", "expected"), [("avg", 1.5), ("max", 2.0), ("gem", 4.5 ** (1 / 3))])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("avg", 1.5), ("max", 2.0), ("avg_max", 3.5), ("gem", 4.5 ** (1 / 3))]
+)
 def test_poolings_follow_their_formulas(name, expected):
     assert create_pooling(name, 1)(torch.tensor([[[1.0], [2.0]]])).item() == pytest.approx(expected)
 
@@ -58,7 +60,7 @@ def test_second_order_pooling_keeps_the_cosines_of_the_full_outer_products():
     torch.testing.assert_close(compact @ compact.T, full @ full.T, atol=0.08, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["avg", "max", "gem", "second_order"])
+@pytest.mark.parametrize("name", ["avg", "max", "avg_max", "gem", "second_order"])
 @pytest.mark.parametrize("scale", [1e-25, 1e20])
 def test_embeddings_do_not_depend_on_the_features_scale(name, scale):
     features, pooling = torch.rand(3, 4, 8), create_pooling(name, 8)

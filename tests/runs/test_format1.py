@@ -69,3 +69,13 @@ def test_settings_added_since_say_what_those_runs_did():
     assert (config["backbone"]["drop_tokens"], config["data"]["cache_tokens"]) == (0, False)
     resumed = with_stored_defaults(config, compose_config(config["overrides"]))
     assert (resumed["backbone"]["drop_tokens"], resumed["data"]["cache_tokens"]) == (0, False)
+
+
+def test_a_run_of_a_recipe_keeps_what_the_recipe_was():
+    """This archive has the records and curves of `experiment=cub_published` on the same photos."""
+    shutil.unpack_archive(Path(__file__).with_name("format1_recipe.zip"), "published")
+    run = RunFolder(Path("published"))
+    before = [row["train/loss"] for row in run.curves() if row["step"]]
+    run.curves_file.unlink()
+    assert main(["train", *run.config()["overrides"]]) == 0
+    assert [row["train/loss"] for row in run.curves() if row["step"]] == pytest.approx(before, rel=1e-3)

@@ -30,6 +30,10 @@ METHODS = {
     "proxies": [*FROZEN, "loss=proxy_anchor"],
     "bank and memory": [*FROZEN, *STATEFUL],
     "fresh": [*FROZEN, "miner=stochastic_class", "miner.features=fresh", "loss=normalized_softmax"],
+    "chunks, a frozen epoch": [
+        *(*FROZEN, "chunk_size=3", "callbacks=freeze_backbone", "sampler=shuffled"),
+        "+trainer.limit_train_batches=2",
+    ],
     "five images to score": ["data=vectors", "data.root=../vectors.npz", "head.dim=8"],
 }
 

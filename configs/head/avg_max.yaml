@@ -1,0 +1,3 @@
+defaults: [whitening, _self_]
+
+pooling: avg_max
