@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metriclab.data.cameras import camera_name
 from metriclab.data.copies import (
     content_hashes,
     find_originals,
@@ -43,13 +44,22 @@ class HoldOut:
         self.unit = "groups" if samples.groups is not None else "images"
         if (self.originals != rows).any():
             self.unit += " that are not copies"
+        self.cameras = rows
+        if samples.cameras is not None:
+            self.cameras = leaders_of(np.array(list(map(camera_name, samples.cameras.tolist()))))
+            self.unit += " from different cameras"
 
     def scorable_classes(self, part: np.ndarray) -> np.ndarray:
-        """The classes in which an image has another to find."""
-        classes, groups = self.classes[part & self.ordinary], self.groups[part & self.ordinary]
-        one_group = np.zeros(len(self.names), np.int64)
-        one_group[classes] = groups
-        return np.unique(classes[groups != one_group[classes]])
+        """The classes in which an image has another to find: in another group, and from another camera."""
+        part = part & self.ordinary
+        classes = self.classes[part]
+
+        def varied(ids: np.ndarray) -> np.ndarray:
+            one = np.zeros(len(self.names), np.int64)
+            one[classes] = ids[part]
+            return classes[ids[part] != one[classes]]
+
+        return np.intersect1d(varied(self.groups), varied(self.cameras))
 
     def known(self, part: np.ndarray, other: np.ndarray) -> np.ndarray:
         """For each class of `part`, whether `other` has it too."""

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +17,41 @@ def read_npz(
     path: str | Path, required: Iterable[str], optional: Iterable[str] = ()
 ) -> dict[str, np.ndarray]:
     """The named arrays of an .npz file. Pickles, which can run code, are never loaded."""
-    path = Path(path).expanduser()
+    path, arrays = Path(path).expanduser(), {}
+    with _opened(path) as archive:
+        for key in [*required, *(key for key in optional if key in archive.files)]:
+            if key not in archive.files:
+                held = ", ".join(archive.files) or "nothing"
+                raise InputError(f"{path} has no array '{key}' (it holds {held}). Save one under that key.")
+            try:
+                arrays[key] = np.asarray(archive[key])
+            except ValueError as error:
+                if "pickle" not in str(error):
+                    raise zipfile.BadZipFile from None
+                raise InputError(
+                    f"'{key}' in {path} holds pickled objects, which can run code and are never loaded. "
+                    "Save it as numbers or text, as in np.array(values, dtype=str)."
+                ) from None
+    return arrays
+
+
+def keys_of(path: Path) -> list[str]:
+    """The names of the arrays in an .npz file."""
+    with _opened(path.expanduser()) as archive:
+        return archive.files
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    arrays = {}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            for key in [*required, *(key for key in optional if key in archive.files)]:
-                if key not in archive.files:
-                    held = ", ".join(archive.files) or "nothing"
-                    raise InputError(
-                        f"{path} has no array '{key}' (it holds {held}). Save one under that key."
-                    )
-                try:
-                    arrays[key] = np.asarray(archive[key])
-                except ValueError as error:
-                    if "pickle" not in str(error):
-                        raise zipfile.BadZipFile from None
-                    raise InputError(
-                        f"'{key}' in {path} holds pickled objects, which can run code and are never loaded. "
-                        "Save it as numbers or text, as in np.array(values, dtype=str)."
-                    ) from None
+            yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError):
         raise InputError(f"{path} is not an .npz file, or is damaged. Write it with np.savez.") from None
     except (OSError, MemoryError) as error:
         raise InputError(f"Cannot read {path}: {error}.") from None
-    return arrays
 
 
 def write_npz(path: Path, embeddings: np.ndarray, **texts: np.ndarray | str | None) -> None:

@@ -25,6 +25,7 @@ class Benchmark:
 
     name: str
     counts: tuple[tuple[str, int, int], ...]
+    ks: tuple[int, ...] = ()  # the K of each Recall@K, if not the evaluator's own
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,7 @@ class Samples:
     originals: np.ndarray | None = None  # a number shared by all copies of one picture; set by the check
     benchmark: Benchmark | None = None
     notes: tuple[str, ...] = ()  # what the reader passed over
+    cameras: np.ndarray | None = None  # rows of one label and camera never match each other; "" is unknown
 
     def __post_init__(self) -> None:
         for name, column in self._columns().items():

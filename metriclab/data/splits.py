@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from metriclab.data.cameras import wide_groups_note
 from metriclab.data.catch_all import catch_all_note
 from metriclab.data.copies import merged_groups
 from metriclab.data.holding_out import HoldOut, Trained, group_names
@@ -56,7 +57,7 @@ class Splits:
             if part is None:
                 continue
             contents = next(c for c in (part.vectors, part.digests, part.paths) if c is not None)
-            for column in (part.labels, contents, part.boxes, group_names(part)):
+            for column in (part.labels, contents, part.boxes, group_names(part), part.cameras):
                 if column is not None and column.dtype.kind == "f":
                     digest.update(np.ascontiguousarray(column).data)
                 elif column is not None:
@@ -100,6 +101,9 @@ def split_samples(
     _require_parts(given, train, test, gallery)
 
     notes = catch_all_note(samples, np.unique(samples.labels[~chooser.ordinary]).tolist())
+    notes += wide_groups_note(chooser.classes, chooser.groups)
+    if samples.cameras is not None:
+        notes.append("Scored by the camera protocol: a query never meets its own label from its own camera.")
     if has_own and not train.all():
         name = (
             f"{samples.benchmark.name}'s standard class-disjoint" if samples.benchmark else "the data's own"
@@ -189,8 +193,8 @@ def _require_matches(chooser: HoldOut, test: np.ndarray, gallery: np.ndarray) ->
         raise InputError("No query's label is in the gallery, so there is nothing to find. Check the labels.")
     if not np.isin(shared, chooser.scorable_classes(test | gallery)).any():
         raise InputError(
-            "The gallery has only copies of the queries, or their own groups, so there is nothing to find. "
-            "Add other shots."
+            "The gallery has only copies of the queries, or shots from their own groups or cameras, so there "
+            "is nothing to find. Add other shots."
         )
 
 
@@ -205,6 +209,8 @@ def _require_scorable(chooser: HoldOut, name: str, part: np.ndarray) -> None:
     else:
         return
     groups = " If a CSV's groups are categories, set data.group_column=null." * unit.startswith("groups")
+    cameras = " To ignore a CSV's cameras, set data.camera_column=null." * unit.endswith("cameras")
     raise InputError(
-        f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0.{groups}"
+        f"The {name} part cannot be scored: {problem}. Add images, or set data.{name}_fraction=0."
+        f"{groups}{cameras}"
     )

@@ -1,31 +1,37 @@
 """The evaluator's settings, and the function that most callers need."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
 
+from metriclab.data.cameras import wide_groups_note
 from metriclab.errors import InputError
 from metriclab.evaluation import metrics, probes
 from metriclab.evaluation.given import Distance, Given
+from metriclab.evaluation.inputs import listed
 from metriclab.evaluation.neighbours import Search
 from metriclab.evaluation.pairs import true_accept_rates
 from metriclab.evaluation.ranking import Route, rank
+from metriclab.evaluation.reranking import METHODS, Rerank
 from metriclab.evaluation.results import QueryScores
 from metriclab.evaluation.space import Metric, Space
 from metriclab.evaluation.task import Task
-from metriclab.ranges import is_number, require_choice, require_count
+from metriclab.ranges import is_number, require_choice, require_count, require_within
 
 Comparison = Literal[Metric, "precomputed"]
 Extra = Literal["map", "mrr", "nmi", "knn", "forest"]
 
 _MOST_RESAMPLES = 100_000
+_MOST_WEIGHT = {"lambda_value": 1, "qe_alpha": 100}
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores embeddings. A call and `retrieval` take the same arguments as `detailed`.
+    """Scores embeddings. A call, `retrieval` and `detailed` take the data as `evaluate` does.
 
     Attributes:
         ks: The K of each Recall@K and Precision@K.
@@ -36,6 +42,9 @@ class Evaluator:
         bootstrap: Resamples of the classes for 95% intervals, or 0 for no intervals.
         probe_fraction: The share of each class on which the probes are fitted.
         seed: For the bootstrap, k-means and the probes.
+        rerank: "k_reciprocal" or "query_expansion". Its scores are added as "reranked_recall@1" and so on.
+        k1, k2, lambda_value: For k_reciprocal. None is the paper's 20, 6 and 0.3.
+        qe_k, qe_alpha: For query_expansion: the neighbours (10) and the power of their similarity (3).
     """
 
     ks: Sequence[int] = (1, 2, 4, 8)
@@ -46,13 +55,16 @@ class Evaluator:
     bootstrap: int = 0
     probe_fraction: float = 0.5
     seed: int = 0
+    rerank: Rerank | None = None
+    k1: int | None = None
+    k2: int | None = None
+    lambda_value: float | None = None
+    qe_k: int | None = None
+    qe_alpha: float | None = None
 
     def __post_init__(self) -> None:
         for name, example in [("ks", [1, 10]), ("extras", ["map"]), ("fars", [0.001])]:
-            values = getattr(self, name)
-            if isinstance(values, str) or not isinstance(values, Iterable):
-                raise InputError(f"{name} must be a list, such as {example}, not {values!r}.")
-            object.__setattr__(self, name, tuple(dict.fromkeys(values)))
+            object.__setattr__(self, name, listed(name, getattr(self, name), example))
         for k in self.ks:
             require_count("Each K", k)
         for extra in self.extras:
@@ -66,17 +78,41 @@ class Evaluator:
         require_choice("route", self.route, get_args(Route))
         require_count("bootstrap", self.bootstrap, 0, _MOST_RESAMPLES)
         require_count("seed", self.seed, 0, 2**32 - 1)
+        if self.rerank is not None:
+            require_choice("rerank", self.rerank, METHODS)
+        for method in METHODS:
+            for name, value in self._settings_of(method).items():
+                if method != self.rerank:
+                    raise InputError(f"{name} is a setting of rerank={method}. Choose that, or leave it out.")
+                if name in _MOST_WEIGHT:
+                    require_within(name, value, 0, _MOST_WEIGHT[name])
+                else:
+                    require_count(name, value)
 
     def __call__(self, *data: Any, **named: Any) -> dict[str, Any]:
         """Every score that the settings ask for, as plain Python numbers."""
         return self.detailed(*data, **named)[0]
 
     def retrieval(self, *data: Any, **named: Any) -> dict[str, Any]:
-        """Only Recall@K, R-precision, MAP@R and the counts of queries, as for validation."""
-        scores = replace(self, extras=(), fars=(), bootstrap=0)(*data, **named)
+        """Only Recall@K, R-precision, MAP@R and the counts of queries, as for validation. Never re-ranked."""
+        queries = self._query_scores(self._task(*data, **named), (), None)
+        scores = queries.means() | queries.counts()
         return {name: value for name, value in scores.items() if not name.startswith("precision@")}
 
-    def detailed(
+    def detailed(self, *data: Any, **named: Any) -> tuple[dict[str, Any], QueryScores]:
+        """What a call returns, and each query's own scores."""
+        task = self._task(*data, **named)
+        for note in wide_groups_note(task.gallery_labels, task.groups.gallery):
+            warnings.warn(note, stacklevel=3)
+        overall = self._overall_scores(task)
+        extras = self.extras if named.get("cameras") is None else (*self.extras, "map")
+        queries = self._query_scores(task, extras, self.rerank)
+        summary = queries.means() | overall | queries.counts()
+        if self.bootstrap:
+            summary["intervals"] = queries.intervals(self.bootstrap, self.seed)
+        return summary, queries
+
+    def _task(
         self,
         embeddings: Any,
         labels: Any,
@@ -86,19 +122,13 @@ class Evaluator:
         gallery_groups: Any = None,
         *,
         distance: Distance | None = None,
-    ) -> tuple[dict[str, Any], QueryScores]:
-        """What a call returns, and each query's own scores. The arguments are those of `evaluate`."""
-        space = self._space(embeddings, gallery, distance, leave_one_out=gallery_labels is None)
-        task = Task.of(space, labels, gallery_labels, groups, gallery_groups)
-        overall = self._overall_scores(task)
-        queries = self._query_scores(task)
-        summary = queries.means() | overall | queries.counts()
-        if self.bootstrap:
-            summary["intervals"] = queries.intervals(self.bootstrap, self.seed)
-        return summary, queries
+        **protocol: Any,
+    ) -> Task:
+        space = self._space(embeddings, gallery, distance, labels, gallery_labels)
+        return Task.of(space, labels, gallery_labels, groups, gallery_groups, **protocol)
 
     def _space(
-        self, data: Any, gallery: Any, distance: Distance | None, leave_one_out: bool
+        self, data: Any, gallery: Any, distance: Distance | None, labels: Any, gallery_labels: Any
     ) -> Space | Given:
         if self.metric != "precomputed" and distance is None:
             return Space.of(data, gallery, self.metric)
@@ -113,23 +143,34 @@ class Evaluator:
                 "Precomputed distances take neither a gallery nor a distance. "
                 "Give one matrix of queries × gallery rows, and gallery_labels."
             )
-        return Given.of_matrix(data, leave_one_out)
+        return Given.of_matrix(data, labels, gallery_labels)
 
-    def _query_scores(self, task: Task) -> QueryScores:
+    def _settings_of(self, method: str) -> dict[str, Any]:
+        return {name: value for name in METHODS[method][1] if (value := getattr(self, name)) is not None}
+
+    def _query_scores(self, task: Task, extras: Sequence[str], rerank: Rerank | None) -> QueryScores:
         scores: dict[str, np.ndarray] = {}
+        plain, places = task.without(*task.junk), np.flatnonzero(~np.isin(task.labels, task.junk))
+        rankings = {"": plain}
+        if rerank:
+            space = METHODS[rerank][0](plain.space, **self._settings_of(rerank))
+            rankings["reranked_"] = replace(plain, space=space)
 
-        def keep(queries: np.ndarray, hits: metrics.Hits) -> None:
-            for name, values in metrics.score(hits, self.ks, self.extras).items():
-                if name not in scores:
-                    scores.setdefault(name, np.full(len(task.labels), np.nan))  # atomic among threads
-                scores[name][queries] = values
+        def keep(prefix: str, queries: np.ndarray, hits: metrics.Hits) -> None:
+            for name, values in metrics.score(hits, self.ks, extras).items():
+                if (key := prefix + name) not in scores:
+                    scores.setdefault(key, np.full(len(task.labels), np.nan))  # atomic among threads
+                scores[key][places[queries]] = values
 
-        whole = any(extra in metrics.WHOLE_RANKING for extra in self.extras)
-        rank(task, len(task.gallery_labels) if whole else max(self.ks, default=1), self.route, keep)
+        whole = any(extra in metrics.WHOLE_RANKING for extra in extras)
+        depth = len(plain.gallery_labels) if whole else max(self.ks, default=1)
+        for prefix, ranked in rankings.items():
+            rank(ranked, depth, self.route, partial(keep, prefix))
         return QueryScores(task.classes, task.labels, task.relevant, scores)
 
     def _overall_scores(self, task: Task) -> dict[str, float]:
-        scores = {}
+        rates = true_accept_rates(task.without(*task.junk), self.fars) if self.fars else {}
+        scores, task = {}, task.without(*task.junk, *task.distractors)
         if "forest" in self.extras:
             scores["forest_accuracy"] = probes.forest_accuracy(task, self.probe_fraction, self.seed)
         if "knn" in self.extras:
@@ -137,7 +178,7 @@ class Evaluator:
             scores["knn_accuracy"] = probes.knn_accuracy(task, self.probe_fraction, self.seed, route)
         if "nmi" in self.extras:
             scores["nmi"] = probes.clustering_nmi(task, self.seed)
-        return scores | (true_accept_rates(task, self.fars) if self.fars else {})
+        return scores | rates
 
 
 def evaluate(
@@ -150,6 +191,11 @@ def evaluate(
     *,
     groups: Any = None,
     gallery_groups: Any = None,
+    cameras: Any = None,
+    gallery_cameras: Any = None,
+    junk: Iterable[Any] | None = None,
+    distractors: Iterable[Any] | None = None,
+    rerank: Rerank | None = None,
     distance: Distance | None = None,
     per_class: bool = False,
     per_query: bool = False,
@@ -164,9 +210,18 @@ def evaluate(
         gallery_labels: One label for each gallery row.
         ks: The K of each Recall@K and Precision@K.
         metric: "cosine", "euclidean" or "precomputed". With the last, `embeddings` holds distances, smaller
-            being nearer: a square matrix, or queries × gallery rows if there are `gallery_labels`.
+            being nearer: a square matrix, or queries × gallery rows if there are `gallery_labels`. To be
+            re-ranked, it must be square, with the queries first and the gallery rows after them.
         groups: One id for each query, which then never meets a row with the same id.
         gallery_groups: One id for each gallery row.
+        cameras: One id for each query, which then never meets a row with both its label and its camera.
+            Adds "map" to the scores.
+        gallery_cameras: One id for each gallery row.
+        junk: Labels whose rows are left out altogether. With cameras, the default is -1 and "junk".
+        distractors: Labels whose rows are wrong answers, and never queries. With cameras, the default is
+            "distractor".
+        rerank: "k_reciprocal" or "query_expansion". Each score of the ranking is given again for the new
+            one, as "reranked_recall@1" and so on.
         distance: Replaces the metric. It is called with blocks of B queries and M gallery rows as NumPy
             arrays, and returns B × M distances.
         per_class: Add "per_class", a list with one record per label.
@@ -178,7 +233,14 @@ def evaluate(
         and of those "skipped" because nothing in the gallery has their label.
     """
     data = embeddings, labels, gallery, gallery_labels, groups, gallery_groups
-    summary, queries = Evaluator(ks, metric, **settings).detailed(*data, distance=distance)
+    protocol = {
+        "cameras": cameras,
+        "gallery_cameras": gallery_cameras,
+        "junk": junk,
+        "distractors": distractors,
+    }
+    evaluator = Evaluator(ks, metric, rerank=rerank, **settings)
+    summary, queries = evaluator.detailed(*data, distance=distance, **protocol)
     if per_class:
         summary["per_class"] = queries.per_class()
     if per_query:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ class Given(Points):
     """Queries and gallery with the function that compares them. Those of a matrix are its row numbers."""
 
     distance: Distance
+    all_pairs: bool = True  # whether it also compares queries with queries, and the gallery with itself
 
     @classmethod
     def of_function(cls, distance: Distance, embeddings: Any, gallery: Any) -> Self:
@@ -31,17 +33,27 @@ class Given(Points):
         return cls(sides[0], sides[0] if gallery is None else sides[1].view(), distance)
 
     @classmethod
-    def of_matrix(cls, distances: Any, leave_one_out: bool) -> Self:
+    def of_matrix(cls, distances: Any, labels: Any, gallery_labels: Any) -> Self:
+        """With a gallery, the matrix is queries × gallery rows, or square with the queries first."""
         matrix = as_matrix(distances, "distances", finite=False)
         queries, gallery = (np.arange(length)[:, None] for length in matrix.shape)
-        if leave_one_out and len(queries) != len(gallery):
-            raise InputError(
-                f"Precomputed distances of shape {matrix.shape} are not square. "
-                "If they are queries × gallery rows, give gallery_labels."
-            )
-        return cls(
-            queries, queries if leave_one_out else gallery, lambda down, across: matrix[down, across.T]
-        )
+
+        def read(down: np.ndarray, across: np.ndarray) -> np.ndarray:
+            first, last = across[[0, -1], 0]
+            in_order = last - first == len(across) - 1 and (np.diff(across[:, 0]) == 1).all()
+            return matrix[down[:, 0], first : last + 1] if in_order else matrix[down, across.T]
+
+        if gallery_labels is None:
+            if len(queries) != len(gallery):
+                raise InputError(
+                    f"Precomputed distances of shape {matrix.shape} are not square. "
+                    "If they are queries × gallery rows, give gallery_labels."
+                )
+            return cls(queries, queries, read)
+        count, rest = map(length_hint, (labels, gallery_labels))
+        if count and rest and matrix.shape == (count + rest,) * 2:
+            return cls(queries[:count], gallery[count:], read)
+        return cls(queries, gallery, read, all_pairs=False)
 
     def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         left, right = self.queries[queries], self.gallery if rows is None else self.gallery[rows]
@@ -55,10 +67,9 @@ class Given(Points):
             out[:, part] = tile
         return np.negative(out, out=out) if getattr(self.distance, "is_inverted", False) else out
 
-    def coincide(self) -> bool:
-        first = self.distances(np.arange(1))[0, 0]
-        rows = (self.distances(np.array([query])) for query in range(len(self.queries)))
-        return len(self.gallery) > 1 and all((row == first).all() for row in rows)
+    @property
+    def threadsafe(self) -> bool:
+        return False
 
     def nearest_rows(self, queries: np.ndarray, left_out: np.ndarray, k: int) -> np.ndarray:
         """The `k` nearest gallery rows that are not `left_out`, with NEVER past the last."""
@@ -70,10 +81,13 @@ class Given(Points):
             )
         order = sortable(distances)
         order[left_out] = NEVER
-        last = np.partition(order, k - 1)[:, k - 1, None]
-        ahead, tied = order < last, order == last
-        tied &= tied.cumsum(1, dtype=np.int32) <= k - ahead.sum(1, keepdims=True)
-        rows = np.nonzero(ahead | tied)[1].reshape(-1, k)
+        keys = order & ~self.row_mask | np.arange(order.shape[1])
+        if k < order.shape[1]:
+            last = np.partition(order, k - 1)[:, k - 1, None]
+            ahead, tied = order < last, order == last
+            tied &= tied.cumsum(1, dtype=np.int32) <= k - ahead.sum(1, keepdims=True)
+            keys = keys[ahead | tied].reshape(-1, k)
+        rows = np.sort(keys) & self.row_mask  # nearly in order, which makes the stable sort quick
         rows = np.take_along_axis(rows, np.take_along_axis(order, rows, 1).argsort(kind="stable"), 1)
         return np.where(np.take_along_axis(left_out, rows, 1), NEVER, rows)
 

@@ -1,6 +1,7 @@
 """Turns the caller's arrays, tensors and lists into checked NumPy arrays."""
 
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,14 @@ def as_sides(embeddings: Any, gallery: Any) -> dict[str, np.ndarray]:
     return sides
 
 
+def listed(name: str, values: Any, example: list[Any]) -> tuple[Any, ...]:
+    """A setting's distinct `values`, in order."""
+    with suppress(TypeError):
+        if not isinstance(values, str):
+            return tuple(dict.fromkeys(map(_plain, values)))
+    raise InputError(f"{name} must be a list, such as {example}, not {values!r}.")
+
+
 def refuse_rows(bad: np.ndarray, problem: str, advice: str) -> None:
     if count := np.count_nonzero(bad):
         others = f" ({count:,} such rows in all)" if count > 1 else ""
@@ -65,8 +74,8 @@ def encode(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarra
     """
     if getattr(values, "ndim", 1) == 2 and values.shape[1] == 1:
         values = values.squeeze(1)
-    listed = isinstance(values, Iterable) and not isinstance(values, str | bytes | Set | Mapping)
-    if not listed or getattr(values, "ndim", 1) != 1:
+    ordered = isinstance(values, Iterable) and not isinstance(values, str | bytes | Set | Mapping)
+    if not ordered or getattr(values, "ndim", 1) != 1:
         raise InputError(f"The {name} must be a flat sequence with one value for each row.")
     items = values.tolist() if hasattr(values, "tolist") else [_plain(item) for item in values]
     if len(items) != rows:

@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.evaluation.blocks import blocks, in_threads, thread_count
+from metriclab.evaluation.blocks import blocks, thread_count
 from metriclab.evaluation.given import Given
-from metriclab.evaluation.space import NEVER, Metric, Space
+from metriclab.evaluation.space import NEVER, Metric, Points, Space
 from metriclab.evaluation.task import Groups
 from metriclab.ranges import require_choice, require_count
 
@@ -47,15 +47,15 @@ def nearest(
     return scores, rows
 
 
-def search(
-    space: Space | Given, groups: Groups, queries: np.ndarray, k: int, route: Search, keep: Keep
-) -> None:
+def search(space: Points, groups: Groups, queries: np.ndarray, k: int, route: Search, keep: Keep) -> None:
     """Call `keep(block, keys)` with the `k` best keys of each block of `queries`, from any thread."""
     size = len(space.gallery)
     if isinstance(space, Given):  # in the caller's thread, as the caller's function may need
         for part in blocks(len(queries), min(256, 4 * _LISTED_KEYS // size)):
             block = queries[part]
-            keep(block, space.nearest_rows(block, groups.queries[block, None] == groups.gallery, k))
+            keep(block, space.nearest_rows(block, groups.hides(block[:, None]), k))
+    elif not isinstance(space, Space):
+        _search_dense(space, groups, queries, k, keep)
     elif route == "gpu" or (route == "auto" and space.gpu):
         _search_torch(space, groups, queries, k, keep, space.gpu or _default_gpu())
     elif route == "faiss":
@@ -69,7 +69,7 @@ def search(
         _search_dense(space, groups, queries, k, keep)
 
 
-def _search_dense(space: Space, groups: Groups, queries: np.ndarray, k: int, keep: Keep) -> None:
+def _search_dense(space: Points, groups: Groups, queries: np.ndarray, k: int, keep: Keep) -> None:
     """Every distance in float64. The cost depends neither on `k` nor on ties."""
     rows = np.arange(len(space.gallery))
 
@@ -78,12 +78,12 @@ def _search_dense(space: Space, groups: Groups, queries: np.ndarray, k: int, kee
         distances = space.distances(block)
         for few in blocks(len(block), _LISTED_KEYS // 4 // len(rows)):
             keys = space.keys(distances[few], rows)
-            keys[groups.queries[block[few], None] == groups.gallery] = NEVER
+            keys[groups.hides(block[few, None])] = NEVER
             keys.partition(k - 1)
             keep(block[few], np.sort(keys[:, :k]))
 
     share = -(-min(len(queries), _DENSE_KEYS // len(rows)) // thread_count())
-    in_threads(work, blocks(len(queries), min(256, share)))
+    space.in_blocks(work, blocks(len(queries), min(256, share)))
 
 
 def _search_faiss(
@@ -111,7 +111,7 @@ def _search_faiss(
         else:
             distances[owners, places] = space.pair_distances(block[owners], rows[owners, places])
         keys = space.keys(distances, rows)
-        keys[groups.queries[block, None] == groups.gallery[rows]] = NEVER
+        keys[groups.hides(block[:, None], rows)] = NEVER
         keys = np.sort(keys)[:, :k]
         settled = (keys[:, -1] < unlisted.view(np.int64)) | (width == len(space.gallery))
         keep(block[settled], keys[settled])
@@ -127,13 +127,15 @@ def _search_torch(space: Space, groups: Groups, queries: np.ndarray, k: int, kee
         return torch.from_numpy(values).to(device)
 
     gallery, halves = send(space.gallery).double(), send(space.gallery_halves)
-    rows, gallery_groups = send(np.arange(len(gallery))), send(groups.gallery)
+    rows = send(np.arange(len(gallery)))
+    groupings = [(each.queries, send(each.gallery)) for each in (groups, groups.views) if each]
     for part in blocks(len(queries), min(_GPU_KEYS // len(rows), 4 * _LISTED_KEYS // k)):
         block = queries[part]
         distances = send(-space.queries[block]).double() @ gallery.T
         distances.add_(send(space.query_halves[block])[:, None]).add_(halves).clamp_(min=0)
         keys = distances.view(torch.int64).bitwise_and_(~space.row_mask).bitwise_or_(rows)
-        keys.masked_fill_(send(groups.queries[block])[:, None] == gallery_groups, NEVER)
+        for ours, theirs in groupings:
+            keys.masked_fill_(send(ours[block])[:, None] == theirs, NEVER)
         keep(block, keys.topk(k, largest=False).values.cpu().numpy())
 
 

@@ -7,7 +7,7 @@ from threading import Lock
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.evaluation.blocks import blocks, in_threads
+from metriclab.evaluation.blocks import blocks
 from metriclab.evaluation.given import Given, sortable
 from metriclab.evaluation.task import Task
 
@@ -45,7 +45,7 @@ def _histograms(task: Task, bin_of: Callable[[np.ndarray], np.ndarray], ranges: 
     """Counts by bin of the pairs with different labels (row 0) and with the same (row 1)."""
     space, bins = task.space, ranges * _DIGIT
     totals, lock = np.zeros(2 * bins, np.int64), Lock()
-    given = isinstance(space, Given)  # may then be negative or asymmetric, and is read in the caller's thread
+    given = isinstance(space, Given)  # may then be negative or asymmetric
     halved = space.leave_one_out and not given
 
     def work(part: slice) -> None:
@@ -56,12 +56,12 @@ def _histograms(task: Task, bin_of: Callable[[np.ndarray], np.ndarray], ranges: 
             distances = space.distances(queries, rows).astype(np.float32)
             places = bin_of(sortable(distances) + np.int64(2**31) if given else distances.view(np.int32))
             places += (task.labels[part, None] == task.gallery_labels[rows]) * np.int32(bins)
-            counted = task.groups.queries[part, None] != task.groups.gallery[rows]
+            counted = ~task.groups.hides(queries[:, None], rows)
             if halved:
                 counted &= queries[:, None] < rows
             counts = np.bincount(places[counted], minlength=len(totals))
             with lock:
                 totals[:] += counts
 
-    list((map if given else in_threads)(work, blocks(len(space.queries), _TILE)))
+    space.in_blocks(work, blocks(len(space.queries), _TILE))
     return totals.reshape(2, bins)

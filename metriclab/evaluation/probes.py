@@ -23,10 +23,11 @@ def clustering_nmi(task: Task, seed: int) -> float:
     from sklearn.metrics import normalized_mutual_info_score
 
     vectors, labels, _ = _pooled(task)
-    start = "k-means++" if len(task.classes) <= _MOST_SEEDED_CLUSTERS else "random"
+    count = len(np.unique(labels))
+    start = "k-means++" if count <= _MOST_SEEDED_CLUSTERS else "random"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # duplicates can leave clusters empty
-        clusters = KMeans(len(task.classes), init=start, n_init=1, random_state=seed).fit_predict(vectors)
+        clusters = KMeans(count, init=start, n_init=1, random_state=seed).fit_predict(vectors)
     return float(normalized_mutual_info_score(labels, clusters))
 
 

@@ -5,11 +5,10 @@ from typing import Literal
 import numpy as np
 
 from metriclab.evaluation.blocks import blocks, in_threads
-from metriclab.evaluation.given import Given
 from metriclab.evaluation.metrics import Hits
 from metriclab.evaluation.neighbours import Search, search
 from metriclab.evaluation.shortlists import MOST_ROWS, Keep, shortlist
-from metriclab.evaluation.space import NEVER
+from metriclab.evaluation.space import NEVER, Space
 from metriclab.evaluation.tally import Tally, measure_bars
 from metriclab.evaluation.task import Task
 from metriclab.evaluation.tiles import Tiles
@@ -30,7 +29,7 @@ def rank(task: Task, depth: int, route: Route, keep: Keep) -> None:
     space = task.space
     depths = np.where(task.relevant > 0, np.maximum(task.relevant, min(depth, len(space.gallery))), 0)
     large = len(space.queries) * len(space.gallery) >= _TILED_FROM
-    if isinstance(space, Given):
+    if not isinstance(space, Space):
         route = "dense"
     elif route == "tiled" or (route == "auto" and large and not space.gpu):
         listing = _worth_listing(depths, len(space.gallery))

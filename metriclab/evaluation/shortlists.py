@@ -78,8 +78,7 @@ def _read(
 ) -> tuple[np.ndarray, Hits]:
     """The queries of `block` whose sorted `entries` reach their depth, and their hits."""
     space = task.space
-    met = task.groups.queries[block][entries >> _OWNER] != task.groups.gallery[entries & (MOST_ROWS - 1)]
-    entries = entries[met]
+    entries = entries[~task.groups.hides(block[entries >> _OWNER], entries & (MOST_ROWS - 1))]
     owners, rows = entries >> _OWNER, entries & (MOST_ROWS - 1)
     queries = block[owners]
     distances = (entries >> _DISTANCE & 2**31 - 1).astype(np.int32).view(np.float32).astype(np.float64)

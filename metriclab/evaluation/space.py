@@ -11,7 +11,8 @@ distance, and then by row. Routes that multiply in float32 trust an order only b
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, Self, get_args
 
@@ -47,9 +48,32 @@ class Points(ABC):
     def distances(self, queries: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Exact distances from each of `queries` to each of the gallery's `rows` (default: all)."""
 
-    @abstractmethod
+    @property
+    def threadsafe(self) -> bool:
+        """A function of the caller's is called only in the caller's thread."""
+        return True
+
+    def in_blocks(self, work: Callable[[slice], None], parts: Iterable[slice]) -> None:
+        """Call `work`, which reads distances, on each of `parts`."""
+        list((in_threads if self.threadsafe else map)(work, parts))
+
+    def keys(self, distances: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Turn `distances` to the gallery's `rows` into keys, in place."""
+        keys = distances.view(np.int64)
+        keys &= ~self.row_mask
+        keys |= rows
+        return keys
+
+    def take(self, queries: np.ndarray, rows: np.ndarray) -> Self:
+        """Only these queries, and these of the gallery's rows."""
+        kept = self.queries[queries]
+        return replace(self, queries=kept, gallery=kept if self.leave_one_out else self.gallery[rows])
+
     def coincide(self) -> bool:
         """Whether all distances are the same."""
+        first = self.distances(np.arange(1))[0, 0]
+        rows = (self.distances(np.array([query])) for query in range(len(self.queries)))
+        return len(self.gallery) > 1 and all((row == first).all() for row in rows)
 
 
 @dataclass(frozen=True)
@@ -73,6 +97,12 @@ class Space(Points):
         gpu = gpu_of(embeddings) or gpu_of(gallery)
         return cls(done[0][0], done[-1][0], metric, done[0][1], done[-1][1], scale, gpu)
 
+    def take(self, queries: np.ndarray, rows: np.ndarray) -> Self:
+        taken = super().take(queries, rows)
+        return replace(
+            taken, query_halves=self.query_halves[queries], gallery_halves=self.gallery_halves[rows]
+        )
+
     def coincide(self) -> bool:
         return all(np.array_equal(row, self.queries[0]) for row in chain(self.queries, self.gallery))
 
@@ -93,13 +123,6 @@ class Space(Points):
         for part in blocks(len(queries), _CACHED // self.gallery.shape[1]):
             dots[part] = np.vecdot(self.queries[queries[part]], self.gallery[rows[part]], dtype=np.float64)
         return np.maximum(self.query_halves[queries] - dots + self.gallery_halves[rows], 0)
-
-    def keys(self, distances: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Turn `distances` to the gallery's `rows` into keys, in place."""
-        keys = distances.view(np.int64)
-        keys &= ~self.row_mask
-        keys |= rows
-        return keys
 
     def slack(self, queries: np.ndarray, distances: np.ndarray) -> np.ndarray | float:
         """A bound on the error of `distances` from `queries` that were computed in float32."""

@@ -30,7 +30,7 @@ def measure_bars(task: Task, queries: np.ndarray, lengths: np.ndarray) -> np.nda
         rows = task.rows_with(task.labels[block])
         keys = task.space.keys(task.space.distances(block, rows), rows)
         keys[task.labels[block, None] != task.gallery_labels[rows]] = NEVER
-        keys[task.groups.queries[block, None] == task.groups.gallery[rows]] = NEVER
+        keys[task.groups.hides(block[:, None], rows)] = NEVER
         keys.sort()
         owner, place = np.nonzero(keys != NEVER)
         bars[starts[owners[few]][owner] + place] = keys[owner, place]
@@ -87,8 +87,7 @@ class Tally:
     def _count(self, owners: np.ndarray, rows: np.ndarray, closeness: np.ndarray) -> None:
         task, space, queries = self.task, self.task.space, owners + self.part.start
         wrong = np.flatnonzero(
-            (task.labels[queries] != task.gallery_labels[rows])
-            & (task.groups.queries[queries] != task.groups.gallery[rows])
+            (task.labels[queries] != task.gallery_labels[rows]) & ~task.groups.hides(queries, rows)
         )
         owners, queries, rows = owners[wrong], queries[wrong], rows[wrong]
         distances = self.tiles.distances(closeness[wrong])

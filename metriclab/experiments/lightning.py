@@ -58,7 +58,7 @@ def datamodule_for(cached: Cached, scorer: Scorer) -> MetricDataModule:
         per_class = sampler.pop("per_class", per_class)
     train, val = Labelled(cached.inputs("train"), parts["train"].labels), None
     if "val" in parts:
-        val = Labelled(scorer.inputs["val"], parts["val"].labels, parts["val"].groups)
+        val = Labelled(scorer.inputs["val"], parts["val"].labels, parts["val"].groups, parts["val"].cameras)
     return MetricDataModule(
         train,
         val,

@@ -43,7 +43,7 @@ class Scorer:
 
     def validation(self, embeddings: Tensor, own_distance: bool = True) -> Scores:
         val = self.parts["val"]
-        options = self._options(own_distance) | {"groups": val.groups}
+        options = self._options(own_distance) | {"groups": val.groups, "cameras": val.cameras}
         return self.rank.first_does(lambda: self.evaluator.retrieval(embeddings, val.labels, **options))
 
     def validation_of(self, head: nn.Module) -> Scores | None:
@@ -60,8 +60,9 @@ class Scorer:
         test, options = self.parts["test"], self._options(own_distance)
         if gallery := self.parts.get("gallery"):
             options |= {"gallery": embeddings["gallery"], "gallery_labels": gallery.labels}
-            options["gallery_groups"] = gallery.groups
-        return self.evaluator.detailed(embeddings["test"], test.labels, groups=test.groups, **options)
+            options |= {"gallery_groups": gallery.groups, "gallery_cameras": gallery.cameras}
+        options |= {"groups": test.groups, "cameras": test.cameras}
+        return self.evaluator.detailed(embeddings["test"], test.labels, **options)
 
     def keep(self, best: Best, start: dict[str, Tensor]) -> Best:
         """Put the model at `best`, and blend its backbone with `start` unless validation disagrees."""

@@ -18,8 +18,14 @@ from metriclab.models.seeding import generators_restored, seed_generators
 class Labelled(Dataset):
     """`inputs` as a data set of `(input, class number)`, which loads a whole batch at once."""
 
-    def __init__(self, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None = None) -> None:
-        self.inputs, self.labels, self.groups = inputs, encode(labels)[1], groups
+    def __init__(
+        self,
+        inputs: Inputs,
+        labels: np.ndarray,
+        groups: np.ndarray | None = None,
+        cameras: np.ndarray | None = None,
+    ) -> None:
+        self.inputs, self.labels, self.groups, self.cameras = inputs, encode(labels)[1], groups, cameras
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -79,13 +85,13 @@ def labels_of(dataset: Any) -> np.ndarray:
     return labels.ravel()
 
 
-def groups_of(dataset: Any) -> np.ndarray | None:
-    """Each row's entry in the `groups` of a data set, or of the one that it is a subset of."""
-    if (groups := getattr(dataset, "groups", None)) is None and isinstance(dataset, Subset):
-        groups = groups_of(dataset.dataset)
+def groups_of(dataset: Any, name: str = "groups") -> np.ndarray | None:
+    """Each row's entry in the `groups` or `cameras` of a data set, or of the one that it is a subset of."""
+    if (groups := getattr(dataset, name, None)) is None and isinstance(dataset, Subset):
+        groups = groups_of(dataset.dataset, name)
         return None if groups is None else groups[np.asarray(dataset.indices)]
     if groups is not None and np.shape(groups) != (len(dataset),):
-        raise InputError(f"The data set's groups need one entry for each of its {len(dataset):,} rows.")
+        raise InputError(f"The data set's {name} need one entry for each of its {len(dataset):,} rows.")
     return None if groups is None else np.asarray(groups)
 
 

@@ -40,6 +40,8 @@ PARTS = {"train": "training", "val": "validation", "test": "test", "gallery": "g
 
 
 def metric_name(key: str) -> str:
+    if key.startswith("reranked_"):
+        return f"Re-ranked {metric_name(key.removeprefix('reranked_'))}"
     return _METRICS.get(key) or key.replace("_", " ").capitalize().replace("Tar@far", "TAR@FAR")
 
 

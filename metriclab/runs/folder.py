@@ -155,4 +155,5 @@ def _as_stored(splits: Splits) -> dict[str, Any]:
 
 
 def write_embeddings(path: Path, embeddings: np.ndarray, samples: Samples) -> None:
-    write_npz(path, embeddings, labels=samples.labels, paths=samples.paths, groups=samples.groups)
+    columns = ("labels", "paths", "groups", "cameras")
+    write_npz(path, embeddings, **{name: getattr(samples, name) for name in columns})

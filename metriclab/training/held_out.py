@@ -48,12 +48,16 @@ class HeldOutEmbeddings:
             labels = [label for turn in zip(*names, strict=True) for label in turn][: len(embeddings)]
             in_order = sampler.dataset is loader.dataset and not sampler.shuffle
         require_sound(embeddings, trainer.global_step)
-        if (groups := groups_of(getattr(loader, "dataset", None))) is not None:
-            if not in_order:
-                raise InputError("A data set with groups is scored in order. Leave out shuffle and sampler.")
-            groups = groups[: len(labels)]
+        columns = {}
+        for name in ("groups", "cameras"):
+            if (ids := groups_of(getattr(loader, "dataset", None), name)) is not None:
+                if not in_order:
+                    raise InputError(
+                        f"A data set with {name} is scored in order. Leave out shuffle and sampler."
+                    )
+                columns[name] = ids[: len(labels)]
         between = distance and on_arrays(distance, rank.device)
-        return rank.first_does(lambda: evaluate(embeddings, labels, groups=groups, distance=between))
+        return rank.first_does(lambda: evaluate(embeddings, labels, distance=between, **columns))
 
 
 def on_arrays(distance: Distance, device: torch.device) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 
 @pytest.mark.parametrize("extras", [[], ["map", "mrr"]])
 @pytest.mark.parametrize("gallery", [False, True])
+@pytest.mark.filterwarnings("ignore:The groups span")
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(
     "values",

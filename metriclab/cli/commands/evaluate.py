@@ -2,6 +2,8 @@
 
 VECTORS is an .npz file with `embeddings` (rows × dimensions) and `labels`. Each row searches all the
 others, or the rows of --gallery. If the file has `groups`, rows of one group never match each other.
+If it has `cameras`, nor do rows of one label and camera. A file with `distances` in place of `embeddings`
+is scored as it is: square, or queries × gallery rows with `gallery_labels`.
 
 Given RUN and IMAGES, it reads the photos as the run did, embeds those with a label, and scores them all.
 Of a benchmark, or with data=KIND, it scores the test part if the data has one. Only with a RUN do
@@ -12,11 +14,13 @@ examples:
   metriclab evaluate runs/shop data=cars data.root=cars196
   metriclab evaluate test.npz --ks 1 10 100 --bootstrap
   metriclab evaluate queries.npz --gallery shop.npz --extras map mrr --per-class classes.csv
+  metriclab evaluate runs/people data=market1501 data.root=Market-1501 --rerank k_reciprocal
 """
 
 import argparse
 import json
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +35,14 @@ from metriclab.spreadsheets import write_csv
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
 
-_SETTINGS = ("ks", "metric", "extras", "fars", "bootstrap", "route", "seed")
+_SETTINGS = ("ks", "metric", "extras", "fars", "bootstrap", "route", "seed", "rerank")
+_RERANKING = {
+    "k1": (int, "k_reciprocal: the neighbours that may be reciprocal (default: 20)"),
+    "k2": (int, "k_reciprocal: the neighbours whose codes are averaged (default: 6)"),
+    "lambda_value": (float, "k_reciprocal: the weight of the original distance (default: 0.3)"),
+    "qe_k": (int, "query_expansion: the neighbours that join a query (default: 10)"),
+    "qe_alpha": (float, "query_expansion: the power of their similarity (default: 3)"),
+}
 _PER_CLASS = Kind("a table from --per-class", rb'\A"label","queries","skipped",')
 _PER_QUERY = Kind("a table from --per-query", rb'\A"label","row","relevant",')
 
@@ -42,13 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser, "for a RUN: a folder or a CSV")
     add("--gallery", type=Path, metavar="VECTORS|IMAGES", help="what the rows search, in place of each other")
     add("-k", "--ks", nargs="+", type=int, metavar="K", help="for Recall and Precision (default: 1 2 4 8)")
-    add("--metric", help="cosine (default) or euclidean")
+    add("--metric", help="cosine (default), euclidean or precomputed")
     add("--extras", nargs="+", metavar="NAME", help="costlier scores: map, mrr, nmi, knn, forest")
     add("--fars", nargs="+", type=float, metavar="RATE", help="true-accept rates at these false-accept rates")
     add(
         "--bootstrap", nargs="?", type=int, const=1000, metavar="N", help="95%% intervals (N: 1000 resamples)"
     )
     add("--ignore-groups", action="store_true", help="let rows of one group match each other")
+    add("--ignore-cameras", action="store_true", help="let rows of one label and camera match each other")
+    add("--junk", nargs="*", metavar="LABEL", help="labels to leave out (default, with cameras: -1 and junk)")
+    add("--distractors", nargs="*", metavar="LABEL", help="labels that are wrong answers, and never queries")
+    add("--rerank", metavar="METHOD", help="add the scores after k_reciprocal or query_expansion")
+    for name, (kind, text) in _RERANKING.items():
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text)
     add("--route", help="auto (default), faiss, tiled, dense or gpu; all give the same scores")
     add("--seed", type=int, help="for the bootstrap, nmi, knn and forest (default: 0)")
     add("--per-class", type=Path, metavar="CSV", help="write each label's scores")
@@ -61,9 +78,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from metriclab.evaluation import Evaluator
 
-    evaluator = Evaluator(
-        **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
-    )
+    typed = {name: value for name in (*_SETTINGS, *_RERANKING) if (value := getattr(args, name)) is not None}
+    Evaluator(**typed)  # refuses a wrong setting before any work
     if args.overrides and args.source.suffix.lower() == ".npz":
         raise InputError(
             f"{args.source} is embedded already. To search other vectors, name them with --gallery."
@@ -74,33 +90,48 @@ def run(args: argparse.Namespace) -> int:
     per_query = args.per_query and output_file(args.per_query, _PER_QUERY, inputs)
     if per_class and per_class == per_query:
         raise InputError(f"{args.per_query} is the other output too. Give each its own file.")
-    queries, *gallery = _embed(args, images) if images else _read(args)
-    data = _arguments(queries, ("embeddings", "labels", "groups"))
-    if gallery:
-        data |= _arguments(gallery[0], ("gallery", "gallery_labels", "gallery_groups"))
-    summary, scores = evaluator.detailed(**data)
+    data, settings = _embed(args, images) if images else _read(args)
+    paths = data.pop("paths", range(len(data["labels"])))
+    ignored = ("groups",) * args.ignore_groups + ("cameras",) * args.ignore_cameras
+    data = {name: values for name, values in data.items() if not name.endswith(ignored)}
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        evaluator = Evaluator(**settings | typed)
+        summary, scores = evaluator.detailed(**data, junk=args.junk, distractors=args.distractors)
+    for note in notes:
+        print(note.message, file=sys.stderr)
 
     if per_class:
         _write(per_class, scores.per_class())
     if per_query:
-        records = zip(queries.paths.tolist(), scores.per_query(), strict=True)
-        _write(per_query, [record | {"path": path} for path, record in records])
+        records = zip(paths, scores.per_query(), strict=True)
+        _write(per_query, [record | {"path": str(path)} for path, record in records])
     print(json.dumps(summary) if args.json else _table(summary))
     return 0
 
 
-def _read(args: argparse.Namespace) -> list["Samples"]:
+def _read(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data for the evaluator, and the settings that they call for."""
+    from metriclab.data.npz import keys_of
+    from metriclab.data.readers.distances import read_distances
     from metriclab.data.readers.vectors import read_vectors
 
     if args.source.expanduser().is_dir():
         raise InputError(f"{args.source} is a folder. Give an .npz file, or a run and then its IMAGES.")
+    only_distances = {"distances", "embeddings"} & set(keys_of(args.source)) == {"distances"}
+    if args.metric == "precomputed" or (only_distances and not args.metric):
+        if args.gallery:
+            raise InputError(f"Distances take no --gallery. Save `gallery_labels` in {args.source} itself.")
+        return read_distances(args.source), {"metric": "precomputed"}
     parts = [read_vectors(path, keep_float64=True) for path in (args.source, args.gallery) if path]
     for note in (note for part in parts for note in part.notes):
         print(note, file=sys.stderr)
-    return [replace(part, groups=None) for part in parts] if args.ignore_groups else parts
+    return _arguments(*parts), {}
 
 
-def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
+def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], dict[str, Any]]:
+    if args.metric == "precomputed":
+        raise InputError("A run gives embeddings, not distances. Leave out --metric precomputed.")
     require_model(args.source)
     if args.gallery:
         require_images(args.gallery)
@@ -108,7 +139,6 @@ def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
     import numpy as np
 
     from metriclab.console import say
-    from metriclab.data.samples import Samples
     from metriclab.serving import load, scoring
 
     model = load(args.source, args.device, args.precision)
@@ -117,12 +147,14 @@ def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
         parts.append(_labelled(images.read(model, args.gallery, scored=True), args.gallery))
     elif images.kind or parts[0].benchmark:
         parts = scoring.test_parts(parts[0])
-    samples = scoring.joined(parts)
+    samples = _joined(parts, args.ignore_cameras)
     if model.data_settings.get("detect_catch_all", True):
-        samples = scoring.without_catch_alls(samples)
+        samples = _without_catch_alls(samples, [*(args.junk or ()), *(args.distractors or ())])
     if args.ignore_groups:
         samples = replace(samples, groups=None)
-    found = model.embed_collection(samples, args.skip_broken or images.skips_broken)
+    # As `splits`, the rows' numbers come back, less those of broken photos.
+    numbered = replace(samples, splits=np.arange(len(samples)).astype(str))
+    found = model.embed_collection(numbered, args.skip_broken or images.skips_broken)
     if found.skipped:
         say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
     queries = samples.take(np.asarray(samples.splits) == "query")
@@ -134,8 +166,34 @@ def _embed(args: argparse.Namespace, images: Source) -> list["Samples"]:
         *model.stored.caveats,
     ):
         say(printable(note))
-    rows = Samples(found.paths, found.labels, Path(), groups=found.groups, vectors=found.vectors)
-    return [rows.take(np.asarray(found.splits) == name) for name in ("query", "gallery")[: len(parts)]]
+    rows = samples.take(np.asarray(found.splits, int))
+    rows = replace(rows, paths=found.paths, groups=found.groups, vectors=found.vectors)
+    sides = [rows.take(np.asarray(rows.splits) == name) for name in ("query", "gallery")[: len(parts)]]
+    return _arguments(*sides), {"ks": rows.benchmark.ks} if rows.benchmark and rows.benchmark.ks else {}
+
+
+def _joined(parts: list["Samples"], ignore_cameras: bool) -> "Samples":
+    import numpy as np
+
+    from metriclab.serving.scoring import joined
+
+    cameras = [part.cameras for part in parts if part.cameras is not None and not ignore_cameras]
+    if 0 < len(cameras) < len(parts):
+        raise InputError(
+            "Only one of the queries and the gallery has cameras. Give both, or --ignore-cameras."
+        )
+    return replace(joined(parts), cameras=np.concatenate(cameras) if cameras else None)
+
+
+def _without_catch_alls(samples: "Samples", declared: list[str]) -> "Samples":
+    """As in training, a gallery keeps them as wrong answers."""
+    import numpy as np
+
+    from metriclab.serving.scoring import without_catch_alls
+
+    kept = without_catch_alls(samples)
+    rows = np.isin(samples.labels, [*set(kept.labels.tolist()), *declared]) | (samples.splits == "gallery")
+    return replace(samples.take(rows), notes=kept.notes)
 
 
 def _labelled(samples: "Samples", path: str | Path | None) -> "Samples":
@@ -146,8 +204,12 @@ def _labelled(samples: "Samples", path: str | Path | None) -> "Samples":
     return samples.take(~loose)
 
 
-def _arguments(samples: "Samples", names: tuple[str, ...]) -> dict[str, Any]:
-    return dict(zip(names, (samples.vectors, samples.labels, samples.groups), strict=True))
+def _arguments(queries: "Samples", gallery: "Samples | None" = None) -> dict[str, Any]:
+    columns = ("labels", "groups", "cameras")
+    data = {"embeddings": queries.vectors} | {name: getattr(queries, name) for name in ("paths", *columns)}
+    if gallery is not None:
+        data |= {"gallery": gallery.vectors} | {f"gallery_{name}": getattr(gallery, name) for name in columns}
+    return data
 
 
 def _write(path: Path, records: list[dict[str, Any]]) -> None:
@@ -155,11 +217,20 @@ def _write(path: Path, records: list[dict[str, Any]]) -> None:
 
 
 def _table(summary: dict[str, Any]) -> str:
-    scores = {name: value for name, value in summary.items() if isinstance(value, float)}
-    intervals, width = summary.get("intervals", {}), max(map(len, scores))
-    lines = [f"{'':{width}}  {'score':>7}  {'95% interval':>17}"] if intervals else []
-    for name, value in scores.items():
-        interval = "  {:7.2%} to {:.2%}".format(*intervals[name]) if name in intervals else ""
-        lines.append(f"{name:{width}}  {value:7.2%}{interval}")
+    names = [name for name, value in summary.items() if isinstance(value, float) and "reranked_" not in name]
+    intervals, width = summary.get("intervals", {}), max(map(len, names))
+    titles = {"": "score"} | ({"reranked_": "re-ranked"} if "reranked_map@r" in summary else {})
+
+    def cell(title: str, key: str) -> str:
+        interval = "  {:7.2%} to {:<7.2%}".format(*intervals[key]) if key in intervals else ""
+        return f"  {summary[key]:{max(len(title), 7)}.2%}{interval}" if key in summary else ""
+
+    heading = "".join(
+        f"  {title:>7}" + f"  {'95% interval':>17} " * bool(intervals) for title in titles.values()
+    )
+    lines = [f"{'':{width}}{heading}".rstrip()] if intervals or len(titles) > 1 else []
+    for name in names:
+        cells = "".join(cell(title, prefix + name) for prefix, title in titles.items())
+        lines.append(f"{name:{width}}{cells}".rstrip())
     skipped = f"; skipped, with no right answer to find: {summary['skipped']:,}" if summary["skipped"] else ""
     return "\n".join([*lines, f"Queries scored: {summary['queries']:,}{skipped}"])

@@ -28,10 +28,12 @@ def read_csv(
     box_columns: Sequence[str] | None = BOX_COLUMNS,
     require_labels: bool = True,
     image_root: str | Path | None = None,
+    camera_column: str | None = "camera",
 ) -> Samples:
     """Read the file `root`. Its paths are relative to `image_root`, or else to its folder or one in that.
 
-    Split, group and box are optional under their default names, required under others, and ignored if None.
+    Split, group, camera and box are optional under their default names, required under others, and ignored
+    if None.
     """
     if box_columns is not None and (isinstance(box_columns, str) or len(box_columns) != 4):
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")
@@ -49,7 +51,7 @@ def read_csv(
             )
     blank = label_column not in table
     labels = np.full(len(table), "") if blank else table.text(label_column, not require_labels)
-    splits = groups = places = boxes = None
+    splits = groups = cameras = places = boxes = None
     notes = []
     if split_column and _is_used(table, [split_column], ["split"]):
         splits = split_names(table.text(split_column, allow_blank=not require_labels))
@@ -63,11 +65,14 @@ def read_csv(
             places = np.strings.add("line ", table.lines.astype(str))
         if group_column == "group" and not blank:
             notes += _category_note(table, label_column)
+    taken = {keyword(name) for name in (label_column, split_column, group_column) if name} & {"camera"}
+    if camera_column and camera_column not in taken and _is_used(table, [camera_column], ["camera"]):
+        cameras = table.text(camera_column)
     if notes and require_labels:  # photos can be embedded all the same
         raise InputError(notes[0])
     if box_columns and _is_used(table, box_columns, BOX_COLUMNS):
         boxes = _boxes(table, box_columns)
-    named = (path_column, label_column, split_column, group_column, *(box_columns or ()))
+    named = (path_column, label_column, split_column, group_column, camera_column, *(box_columns or ()))
     used = {keyword(name) for name in named if name}
     if unused := [name for name in table.header if name and keyword(name) not in used]:
         notes.append(f"Columns of {table.path.name} that are not used: {', '.join(unused)}.")
@@ -75,7 +80,9 @@ def read_csv(
     paths, folder, found = locate(paths, table.path, image_root)
     if not require_labels and (missing := mostly_missing(paths, folder, 0.999)):  # training has its check
         raise InputError(missing)
-    return Samples(paths, labels, folder, boxes, groups, places, splits, notes=(*found, *notes))
+    return Samples(
+        paths, labels, folder, boxes, groups, places, splits, notes=(*found, *notes), cameras=cameras
+    )
 
 
 def _is_used(table: Table, names: Sequence[str], default: Sequence[str]) -> bool:

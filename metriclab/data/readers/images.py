@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError, validate_call
 
-from metriclab.data.readers import cars, cub, inshop, sop
+from metriclab.data.readers import cars, cub, inshop, market1501, sop
 from metriclab.data.readers.csv import read_csv
 from metriclab.data.readers.folder import SUFFIXES, read_folder
 from metriclab.data.samples import Samples
@@ -24,12 +24,14 @@ READERS: dict[str, Callable[..., Samples]] = {
     "cars": cars.read_cars,
     "sop": sop.read_sop,
     "inshop": inshop.read_inshop,
+    "market1501": market1501.read_market1501,
 }
 _BENCHMARK_FILES = {
     "cub": (cub.LABELS,),
     "cars": ("cars_train", "car_ims", "anno_train.csv"),
     "sop": ("Ebay_train.txt",),
     "inshop": (inshop.LIST, f"Eval/{inshop.LIST}"),
+    "market1501": market1501.MARKERS,
 }
 
 

@@ -9,18 +9,19 @@ from metriclab.data.npz import read_npz
 from metriclab.data.samples import SPLITS, Samples, split_names
 from metriclab.errors import InputError, unknown
 
+_COLUMNS = ("group", "camera", "split")  # as a CSV calls them; the plural is the usual name here
+
 
 def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
-    """Read `embeddings` (N×D) and `labels`, with `paths`, `groups` and `splits` if they are there.
+    """Read `embeddings` (N×D) and `labels`, with any of `paths`, `groups`, `cameras` and `splits`.
 
     The vectors are float32. With `keep_float64`, those that float32 cannot hold exactly are float64.
     """
     path = Path(root).expanduser()
-    arrays = read_npz(
-        path, ("embeddings", "labels"), ("paths", "groups", "splits", "group", "split", "model")
-    )
+    optional = ("paths", "model", *_COLUMNS, *(f"{name}s" for name in _COLUMNS))
+    arrays = read_npz(path, ("embeddings", "labels"), optional)
     from_embed = arrays.pop("model", None) is not None  # `metriclab embed` takes photos that have no label
-    for name in arrays.keys() & {"group", "split"}:  # as the columns of a CSV are called
+    for name in arrays.keys() & _COLUMNS:
         arrays.setdefault(f"{name}s", arrays.pop(name))
     vectors = arrays.pop("embeddings")
     if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind not in "fiub":
@@ -34,7 +35,7 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
             f"({len(bad):,} of {len(vectors):,} rows). Remove those rows, or compute them again."
         )
 
-    text = {key: _text(values, f"'{key}' in {path}", len(vectors)) for key, values in arrays.items()}
+    text = {key: as_text(values, f"'{key}' in {path}", len(vectors)) for key, values in arrays.items()}
     labels, groups, splits = text["labels"], text.get("groups"), text.get("splits")
     blank = labels == ""
     if blank.all() or (blank.any() and not from_embed):
@@ -50,18 +51,17 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
     places = np.strings.add("row ", rows) if groups is not None and "" in groups else None
     paths, folder = text.get("paths", rows), path.absolute().parent
     samples = Samples(paths, labels, folder, groups=groups, places=places, splits=splits, vectors=vectors)
+    samples = replace(samples, cameras=text.get("cameras"))
     if not blank.any():
         return samples
     note = f"Passed over {blank.sum():,} row(s) of {path.name} that have no label."
     return replace(samples.take(~blank), notes=(note,))
 
 
-def _text(values: np.ndarray, name: str, rows: int) -> np.ndarray:
+def as_text(values: np.ndarray, name: str, rows: int) -> np.ndarray:
     """One string a row, with every digit of a number, and "" for NaN."""
     if values.shape not in ((rows,), (rows, 1)):
-        raise InputError(
-            f"{name} has shape {values.shape}, and needs one entry for each of {rows:,} embeddings."
-        )
+        raise InputError(f"{name} has shape {values.shape}, and needs one entry for each of {rows:,} rows.")
     if values.dtype.kind == "V":
         raise InputError(f"{name} holds records, and must hold numbers or text.")
     values = values.reshape(rows)
