@@ -70,16 +70,16 @@ def pooled(space: Space | Given) -> Pool:
 
 @dataclass(frozen=True)
 class Lists:
-    """Each array has one entry for each listed row of a pool."""
+    """Each array has one entry for each row of a pool."""
 
     rows: np.ndarray  # its k nearest rows, itself first if it was searched, and ties to the lower row
     distances: np.ndarray  # to those
     farthest: np.ndarray  # the largest finite distance to any searched row, or 1 if that is 0
 
     @classmethod
-    def of(cls, pool: Pool, k: int, count: int, first: int = 0) -> Self:
-        """The lists of the first `count` rows, among the rows from `first`."""
-        size = len(pool.gallery) - first
+    def of(cls, pool: Pool, k: int, first: int = 0) -> Self:
+        """Every row's list, among the rows from `first`."""
+        count, size = len(pool.gallery), len(pool.gallery) - first
         k = min(k, size)
         lists = cls(np.empty((count, k), np.int64), np.empty((count, k)), np.empty(count))
         tiles = Tiles(pool) if isinstance(pool, Space) else None

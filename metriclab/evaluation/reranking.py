@@ -44,13 +44,13 @@ def k_reciprocal(space: Space | Given, k1: int = 20, k2: int = 6, lambda_value: 
     """
     pool = pooled(space)
     size = len(pool.gallery)
-    lists, rows = Lists.of(pool, max(k1 + 1, k2), size), np.arange(size - len(space.gallery), size)
+    lists, rows = Lists.of(pool, max(k1 + 1, k2)), np.arange(size - len(space.gallery), size)
     near, half = (_links(lists.rows[:, : k + 1]) for k in (k1, round(k1 / 2)))
     near, half = near.multiply(near.T), half.multiply(half.T)
     shared = (near @ half.T).multiply(near).tocsr()
     shared.data = 1.0 * (3 * shared.data > 2 * half.sum(axis=1)[shared.indices])
     codes = (near + shared @ half).tocsr()
-    owners = np.arange(size).repeat(np.diff(codes.indptr))
+    owners = _owners(codes)
     weights = np.exp(-pool.pair_distances(owners, codes.indices) / lists.farthest[owners])
     codes.data = weights / np.bincount(owners, weights)[owners]
     codes = _links(lists.rows[:, :k2]) @ codes / min(k2, size)
@@ -70,31 +70,38 @@ def k_reciprocal(space: Space | Given, k1: int = 20, k2: int = 6, lambda_value: 
 
 
 def query_expansion(space: Space | Given, qe_k: int = 10, qe_alpha: float = 3) -> Points:
-    """α-weighted query expansion (Radenović, Tolias and Chum, 2018).
+    """α-weighted query expansion (Radenović, Tolias and Chum, 2018), of the gallery's rows too.
 
-    A query becomes the mean of itself and its `qe_k` nearest gallery rows, each weighted by its similarity
-    to the power `qe_alpha`. Similarity is the cosine, or else 1 − the squared distance over the query's
-    largest. Ranking by the mean of their squared distances is the same, and needs no vectors.
+    Each row becomes the mean of itself and its `qe_k` nearest other gallery rows, weighted by their
+    similarity to the power `qe_alpha`. That is the cosine, or else 1 − the squared distance over the largest.
     """
     pool, count = pooled(space), len(space.queries)
-    size = len(pool.gallery)
-    rows = np.arange(size - len(space.gallery), size)
-    lists = Lists.of(pool, qe_k + space.leave_one_out, count, rows[0])
+    size, first = len(pool.gallery), len(pool.gallery) - len(space.gallery)
+    lists = Lists.of(pool, qe_k + 1, first)
     cosine = isinstance(space, Space) and space.metric == "cosine"
     similarities = 1 - lists.distances / (1 if cosine else lists.farthest[:, None])
-    members, weights = lists.rows, np.maximum(similarities, 0) ** qe_alpha
-    if not space.leave_one_out:
-        members, weights = np.c_[np.arange(count), members], np.c_[np.ones(count), weights]
+    members = np.c_[np.arange(size), lists.rows]
+    weights = np.c_[np.ones(size), np.maximum(similarities, 0) ** qe_alpha]
+    weights[first:, 1] = weights[:first, qe_k + 1 :] = 0  # a gallery row's list began with itself
     weights /= weights.sum(axis=1, keepdims=True)
+    mixes = _links(members, weights)
+    mixes.eliminate_zeros()
     if isinstance(space, Space):
-        means = _links(members, weights, size) @ pool.gallery
-        return replace(Space.of(means, space.gallery, space.metric), gpu=space.gpu)
+        means = mixes.astype(np.float32) @ pool.gallery
+        return replace(Space.of(means[:count], means[first:] if first else None, space.metric), gpu=space.gpu)
+
+    # Without vectors: for squared distances D, those between two means are aDb − ½ aDa − ½ bDb.
+    mixes = mixes[first:]
+    pairs = (mixes.T @ mixes).tocsr()
+    pairs.data = np.nan_to_num(pool.pair_distances(_owners(pairs), pairs.indices), posinf=0)
+    halves = (mixes @ pairs).multiply(mixes).sum(axis=1) / 2
 
     def from_queries(queries: np.ndarray) -> np.ndarray:
-        total = np.zeros((len(queries), len(rows)))
+        total = np.zeros((len(queries), size))
         for member, weight in zip(members[queries].T, weights[queries].T[..., None], strict=True):
-            total += weight * np.where(weight > 0, pool.distances(member, rows), 0)
-        return total
+            total += weight * np.where(weight > 0, pool.distances(member), 0)
+        distances = np.ascontiguousarray(total @ mixes.T) - halves
+        return distances - distances.min(axis=1, keepdims=True, initial=0)  # in place of ½ aDa
 
     return Reranked(space.queries, space.gallery, from_queries, pool)
 
@@ -105,13 +112,18 @@ METHODS: dict[str, tuple[Callable[..., Points], tuple[str, ...]]] = {
 }
 
 
-def _links(rows: np.ndarray, weights: np.ndarray | None = None, width: int | None = None) -> Any:
-    """A sparse matrix with `weights`, or ones, in the columns that each entry of `rows` lists."""
+def _links(rows: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    """A square sparse matrix with `weights`, or ones, in the columns that each entry of `rows` lists."""
     from scipy.sparse import csr_array
 
     values = np.ones(rows.size) if weights is None else weights.flatten()
     starts = np.arange(len(rows) + 1) * rows.shape[1]
-    return csr_array((values, rows.flatten(), starts), (len(rows), width or len(rows)))
+    return csr_array((values, rows.flatten(), starts), (len(rows), len(rows)))
+
+
+def _owners(matrix: Any) -> np.ndarray:
+    """The row of each value that a sparse matrix stores."""
+    return np.arange(matrix.shape[0]).repeat(np.diff(matrix.indptr))
 
 
 def _overlap(codes: Any, holders: Any) -> np.ndarray:

@@ -71,15 +71,15 @@ def k_reciprocal(distances, gallery, k1=20, k2=6, lambda_value=0.3):
 
 
 def expanded(vectors, metric, gallery, qe_k=10, qe_alpha=3):
-    queries, rows = roles(gallery, len(vectors))
+    rows = roles(gallery, len(vectors))[1]
     distances, means = cdist(vectors, vectors), vectors.copy()
-    for q in queries:
+    for q in range(len(vectors)):
         near = [q, *sorted(set(rows) - {q}, key=distances[q].__getitem__)[:qe_k]]
         similarity = 1 - (distances[q, near] / distances[q, rows].max()) ** 2
         if metric == "cosine":
             similarity = np.maximum(vectors[near] @ vectors[q], 0)
         means[q] = np.average(vectors[near], 0, similarity**qe_alpha)
-    return cdist(means, vectors, metric)
+    return cdist(means, means, metric)
 
 
 def column(scores, name):

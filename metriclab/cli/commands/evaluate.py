@@ -40,7 +40,7 @@ _RERANKING = {
     "k1": (int, "k_reciprocal: the neighbours that may be reciprocal (default: 20)"),
     "k2": (int, "k_reciprocal: the neighbours whose codes are averaged (default: 6)"),
     "lambda_value": (float, "k_reciprocal: the weight of the original distance (default: 0.3)"),
-    "qe_k": (int, "query_expansion: the neighbours that join a query (default: 10)"),
+    "qe_k": (int, "query_expansion: the neighbours averaged with each row (default: 10)"),
     "qe_alpha": (float, "query_expansion: the power of their similarity (default: 3)"),
 }
 _PER_CLASS = Kind("a table from --per-class", rb'\A"label","queries","skipped",')
