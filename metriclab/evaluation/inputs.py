@@ -53,7 +53,7 @@ def as_sides(embeddings: Any, gallery: Any) -> dict[str, np.ndarray]:
     return sides
 
 
-def listed(name: str, values: Any, example: list[Any]) -> tuple[Any, ...]:
+def listed(name: str, values: Any, example: object) -> tuple[Any, ...]:
     """A setting's distinct `values`, in order."""
     with suppress(TypeError):
         if not isinstance(values, str):
