@@ -92,7 +92,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{args.per_query} is the other output too. Give each its own file.")
     data, settings = _embed(args, images) if images else _read(args)
     paths = data.pop("paths", range(len(data["labels"])))
-    ignored = ("groups",) * args.ignore_groups + ("cameras",) * args.ignore_cameras
+    # For photos, the groups that are left keep copies apart.
+    ignored = ("groups",) * (args.ignore_groups and not images) + ("cameras",) * args.ignore_cameras
     data = {name: values for name, values in data.items() if not name.endswith(ignored)}
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
