@@ -16,6 +16,7 @@ from metriclab.runs.folder import RunFolder, read_json
 Scores = dict[str, Any]
 
 _RESULTS = ("step", "val", "test", "baseline")
+RERANKING = ("rerank", "k1", "k2", "lambda_value", "qe_k", "qe_alpha")
 _APART = ("seed", "score_test", "evaluator", "code")
 
 
@@ -42,11 +43,14 @@ class Run:
         ]:
             if missing := sorted(keys - set(content)):
                 raise InputError(f"{path / name} is damaged: it has no '{missing[0]}'.")
-        # Of the evaluator's settings, only the metric changes a score; the others choose which are given.
+        # Of the evaluator's settings, only these change a score; the others choose which are given.
+        scoring = [
+            f"evaluator.{key}" for key in ("metric", *RERANKING) if config["evaluator"].get(key) is not None
+        ]
         settings = {
             name: value
             for name, value in decisive(config).items()
-            if name == "evaluator.metric" or name.partition(".")[0] not in _APART
+            if name in scoring or name.partition(".")[0] not in _APART
             if value != {}  # what a choice of `none` leaves
         }
         if code := config.get("code"):  # a digest of the user's own classes, shortened to fit a row's name

@@ -10,7 +10,7 @@ from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.evaluation.task import Task
 from metriclab.reports.finding import Run
-from metriclab.reports.rankings import Rankings, task_of
+from metriclab.reports.rankings import Rankings, task_of, without_junk
 from metriclab.runs.folder import RunFolder
 
 _PAIRS = 40_000
@@ -45,7 +45,7 @@ def stored_embeddings(run: Run) -> list[Samples]:
         if not path.is_file():
             return []
         try:
-            sides.append(read_vectors(path))
+            sides.append(without_junk(read_vectors(path)))
         except InputError as error:
             raise InputError(f"{path} is damaged. Delete it for a report without it.") from error
     return sides
@@ -66,7 +66,7 @@ def pair_similarities(task: Task) -> tuple[np.ndarray, np.ndarray]:
     first, last = (task.gallery_labels[order].searchsorted(labels, side) for side in ("left", "right"))
 
     def measure(rows: np.ndarray, right: bool) -> np.ndarray:
-        apart = task.groups.queries[queries] != task.groups.gallery[rows]
+        apart = ~task.groups.hides(queries, rows)
         kept = apart & ((task.gallery_labels[rows] == labels) == right)
         return space.scores(space.pair_distances(queries[kept], rows[kept]))
 

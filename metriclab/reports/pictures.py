@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.reports import colours
-from metriclab.reports.rankings import Rankings, task_of
+from metriclab.reports.rankings import Rankings, task_of, without_junk
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.storage import replacing
 
@@ -67,8 +67,9 @@ def keep_pictures(
     gallery_embeddings: np.ndarray | None = None,
 ) -> None:
     """Store the best, typical and worst queries by MAP@R, so that reports never need the data."""
-    searched = None if gallery is None else replace(gallery, vectors=gallery_embeddings)
-    task = task_of(replace(queries, vectors=query_embeddings), searched)
+    queries = without_junk(replace(queries, vectors=query_embeddings))
+    gallery = None if gallery is None else without_junk(replace(gallery, vectors=gallery_embeddings))
+    task = task_of(queries, gallery)
     rankings = Rankings.of(task, _NEIGHBOURS, _PRODUCTS)
     found = queries if gallery is None else gallery
     jpeg = cache(_jpeg)

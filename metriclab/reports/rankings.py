@@ -1,10 +1,11 @@
 """A run's retrieval task, and what a sample of its queries finds under the evaluator's rules."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from metriclab.data.cameras import JUNK
 from metriclab.data.samples import Samples, sample_of
 from metriclab.evaluation.metrics import Hits, map_at_r
 from metriclab.evaluation.neighbours import search
@@ -48,8 +49,20 @@ class Rankings:
 
 def task_of(queries: Samples, gallery: Samples | None) -> Task:
     """The task of ranking by cosine, as a search does. The samples' `vectors` are their embeddings."""
-    vectors, labels, groups = (unit(gallery), gallery.labels, gallery.groups) if gallery else (None,) * 3
-    return Task.of(Space.of(unit(queries), vectors, "cosine"), queries.labels, labels, queries.groups, groups)
+    space = Space.of(unit(queries), unit(gallery) if gallery else None, "cosine")
+    return Task.of(space, **protocol_of(queries, gallery))
+
+
+def protocol_of(queries: Samples, gallery: Samples | None) -> dict[str, Any]:
+    """The evaluator's arguments that say which rows are right for a query, and which are left out."""
+    sides = {"": queries, "gallery_": gallery}
+    names = ("labels", "groups", "cameras")
+    return {prefix + name: getattr(side, name, None) for prefix, side in sides.items() for name in names}
+
+
+def without_junk(samples: Samples) -> Samples:
+    """The rows that the evaluator ranks."""
+    return samples if samples.cameras is None else samples.take(~np.isin(samples.labels, JUNK))
 
 
 def unit(samples: Samples) -> np.ndarray:

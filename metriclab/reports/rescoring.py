@@ -8,8 +8,9 @@ from typing import Any
 
 from metriclab.errors import InputError, unknown
 from metriclab.evaluation import evaluate
-from metriclab.reports.finding import Run, fractions
+from metriclab.reports.finding import RERANKING, Run, fractions
 from metriclab.reports.inspection import stored_embeddings
+from metriclab.reports.rankings import protocol_of
 
 _EXTRAS = {"map": "map", "mrr": "mrr", "nmi": "nmi", "knn_accuracy": "knn", "forest_accuracy": "forest"}
 _RATE = r"tar@far=(0\.\d+|\d(\.\d+)?e-\d+)"
@@ -28,13 +29,14 @@ def with_scores(runs: Sequence[Run], metrics: Sequence[str]) -> list[Run]:
         if runs and not any(key in run.scores for run in runs):
             raise InputError(
                 f"No run has {key}, or stored embeddings that give it. Leave it out, or train with "
-                "evaluator.ks, evaluator.extras or evaluator.fars set to ask for it."
+                "evaluator.ks, extras, fars or rerank set to ask for it."
             )
     return runs
 
 
-def _settings(metrics: Sequence[str]) -> dict[str, list[Any]]:
+def _settings(metrics: Sequence[str]) -> dict[str, Any]:
     """The evaluator's settings that give these scores."""
+    metrics = [key.removeprefix("reranked_") for key in metrics]
     settings: dict[str, list[Any]] = {
         "ks": [int(found[2]) for key in metrics if (found := re.fullmatch(r"(recall|precision)@(\d+)", key))],
         "fars": [float(found[1]) for key in metrics if (found := re.fullmatch(_RATE, key))],
@@ -48,12 +50,11 @@ def _rescored(run: Run, missing: Sequence[str]) -> Run:
     # A distance of the user's own is code, which a report never runs.
     if not settings or run.config.get("distance") or not (sides := stored_embeddings(run)):
         return run
-    queries, *gallery = sides
-    given = {"groups": queries.groups}
-    for side in gallery:
-        given |= {"gallery": side.vectors, "gallery_labels": side.labels, "gallery_groups": side.groups}
-    kept = {key: value for key, value in run.config["evaluator"].items() if key in _KEPT}
-    scores = evaluate(queries.vectors, queries.labels, **given, **kept, **settings)
+    queries, gallery = sides[0], sides[1] if len(sides) > 1 else None
+    keys = _KEPT + RERANKING * any(key.startswith("reranked_") for key in missing)
+    kept = {key: value for key, value in run.config["evaluator"].items() if key in keys}
+    given: dict[str, Any] = protocol_of(queries, gallery) | {"gallery": gallery.vectors if gallery else None}
+    scores = evaluate(queries.vectors, **given, **kept, **settings)
     if not math.isclose(scores["map@r"], run.scores["map@r"], abs_tol=1e-4):  # they were scored another way
         return run
     added = {key: scores[key] for key in missing if key in scores}

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -160,14 +160,13 @@ def _spanning(groups: list[tuple[str, int]]) -> list[str]:
 def _aligned(grid: _Grid) -> list[list[str]]:
     """Cells padded to their column's width, with each ± under the one above. Headings name their group."""
     columns, groups = [], ["", *(f"{name} " for name, count in grid.groups for _ in range(count))]
-    for (heading, *column), side, group in zip_longest(
-        zip(*grid.cells, strict=True), grid.sides, groups, fillvalue=""
-    ):
+    for place, side in enumerate(grid.sides):
+        heading, *column = [row[place] for row in grid.cells]
         if side == "r":
             halves = [cell.partition(" ") for cell in column]
             tail = max(len(space + margin) for _, space, margin in halves)
             column = [mean + (space + margin).ljust(tail) for mean, space, margin in halves]
-        column = [group + heading, *column]
+        column = [groups[place] + heading if grid.groups else heading, *column]
         width = max(map(cell_len, column))
         padded = [(cell, " " * (width - cell_len(cell))) for cell in column]
         columns.append([cell + fill if side == "l" else fill + cell for cell, fill in padded])

@@ -81,8 +81,8 @@ def photos(root, labels, groups=None, noise=0.6, seed=0):
     return samples, embeddings.astype(np.float32)
 
 
-def whole_run(path, samples, embeddings, gallery=None, gallery_embeddings=None):
-    folder = start_run(path, parts=("test", "gallery") if gallery else ("test",))
+def whole_run(path, samples, embeddings, gallery=None, gallery_embeddings=None, **described):
+    folder = start_run(path, **described, parts=("test", "gallery") if gallery else ("test",))
     keep_pictures(folder, samples, embeddings, gallery, gallery_embeddings)
     write_embeddings(folder.embeddings_file("test"), embeddings, samples)
     if gallery:
@@ -90,10 +90,8 @@ def whole_run(path, samples, embeddings, gallery=None, gallery_embeddings=None):
     folder.curves_file.write_text(
         "step,val/recall@1,val/map@r,train/loss,train/lr\n0,.3,.1,,\n50,.6,.4,1,.01\n"
     )
-    searched = gallery and gallery.labels
-    test = evaluate(
-        embeddings, samples.labels, gallery_embeddings, searched, groups=samples.groups, bootstrap=20
-    )
+    searched, apart = gallery and gallery.labels, {"groups": samples.groups, "cameras": samples.cameras}
+    test = evaluate(embeddings, samples.labels, gallery_embeddings, searched, **apart, bootstrap=20)
     baseline = {key: value / 2 for key, value in test.items() if isinstance(value, float)}
     folder.finish({"step": 50, "val": scores(0.4), "test": test, "baseline": baseline, "kept": "trained"})
     return folder

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from metriclab.cli.main import main
 from metriclab.evaluation import evaluate
 from metriclab.reports.comparison import compare
+from metriclab.reports.pictures import read_pictures
 from metriclab.reports.side_by_side import SideBySide
 from tests.reports.made_up import photos, scored_run, scores, seeded_runs, whole_run, write_sweep
 
@@ -131,6 +133,26 @@ def test_a_gallery_is_searched_and_one_runs_page_takes_the_scores(tmp_path):
     whole_run(Path("runs"), *queries, *gallery)
     expected = evaluate(queries[1], queries[0].labels, gallery[1], gallery[0].labels, extras=["mrr"])["mrr"]
     assert re.search(rf'MRR</div>\s*<div class="figure">{100 * expected:.1f}<', report("t.html", "mrr"))
+
+
+def test_scores_and_pictures_follow_the_camera_protocol(tmp_path):
+    samples, embeddings = photos(tmp_path / "photos", [*"abcde", "junk", "distractor"] * 6)
+    samples = replace(samples, cameras=(np.arange(42) % 2).astype(str))
+    run = whole_run(Path("runs"), samples, embeddings, settings={"evaluator.rerank": "query_expansion"})
+    options = {"ks": [3], "cameras": samples.cameras, "rerank": "query_expansion", "per_query": True}
+    expected, asked = evaluate(embeddings, samples.labels, **options), ["recall@3", "reranked_map"]
+    row = next(csv.DictReader(report("t.csv", *asked).splitlines()))
+    assert [float(row[key]) for key in asked] == pytest.approx([expected[key] for key in asked])
+    for example in read_pictures(run).examples:
+        assert example.map_at_r == pytest.approx(expected["per_query"][int(example.query.path[:-4])]["map@r"])
+        assert example.relevant == 3 and "junk" not in [each.label for each in example.neighbours]
+    assert "Map of the embeddings" in report("t.html")
+
+
+def test_runs_that_were_reranked_in_different_ways_are_not_averaged():
+    for seed, method in enumerate(["k_reciprocal", "query_expansion"]):
+        scored_run(Path("runs", method), 0.3, seed=seed, settings={"evaluator.rerank": method})
+    assert report("t.txt").count("evaluator.rerank=") == 2
 
 
 def test_embeddings_that_do_not_give_the_runs_scores_are_not_used(tmp_path, capsys):
