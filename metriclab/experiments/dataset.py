@@ -133,10 +133,16 @@ def _from_datasets(found: Any, settings: Settings) -> Source:
     if not isinstance(probe, torch.Tensor):
         raise InputError("A run needs one tensor as each input. For more, use your own Trainer.")
     digests = np.strings.add(f"{hashes([probe.double().numpy().round(3).tobytes()])[0]}-", rows)
-    each = zip(map(groups_of, parts.values()), sizes, strict=True)
-    groups = np.concatenate([[""] * size if given is None else given.astype(str) for given, size in each])
+
+    def column(name: str) -> np.ndarray:
+        each = zip((groups_of(part, name) for part in parts.values()), sizes, strict=True)
+        return np.concatenate([[""] * size if given is None else given.astype(str) for given, size in each])
+
+    groups, cameras = column("groups"), column("cameras")
     samples = Samples(rows, np.concatenate(labels).astype(str), Path.cwd(), digests=digests)
-    samples = replace(samples, splits=np.repeat(list(parts), sizes))
+    samples = replace(
+        samples, splits=np.repeat(list(parts), sizes), cameras=cameras if any(cameras) else None
+    )
     if any(groups):
         samples = replace(samples, groups=np.where(groups == "", digests, groups))
     samples = set_aside(samples, settings.data.set_aside)

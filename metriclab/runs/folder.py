@@ -86,7 +86,8 @@ class RunFolder:
                 return None
             rows = {part: originals[numbers] for part, numbers in stored["rows"].items()}
             originals[stored["copies"]] = stored["originals"]
-            samples = replace(samples, originals=originals)
+            cameras = samples.cameras if stored.get("cameras") else None  # earlier releases read none
+            samples = replace(samples, originals=originals, cameras=cameras)
             return Splits(samples, rows, stored["test_classes_seen"], tuple(stored["notes"]))
         except (LookupError, ValueError, TypeError) as error:
             raise InputError(f"{path} is damaged: its split is incomplete.") from error
@@ -148,6 +149,7 @@ def _as_stored(splits: Splits) -> dict[str, Any]:
         "test_classes_seen": splits.test_classes_seen,
         "notes": splits.notes,
         "samples": len(rows),
+        "cameras": splits.samples.cameras is not None,
         "rows": {name: part.tolist() for name, part in splits.rows.items()},
         "copies": rows[originals != rows].tolist(),
         "originals": originals[originals != rows].tolist(),

@@ -152,7 +152,7 @@ class Format1HoldOut(HoldOut):
     def __init__(
         self, samples: Samples, seed: int, catch_all: Sequence[str] = (), trained: Trained | None = None
     ) -> None:
-        super().__init__(replace(samples, originals=np.arange(len(samples))), seed, (), trained)
+        super().__init__(replace(samples, originals=np.arange(len(samples)), cameras=None), seed, (), trained)
         if (groups := group_names(samples)) is not None:
             self.groups = encode(groups)[1]
 

@@ -58,7 +58,15 @@ def embed_collection(model: Model, source: str | Path | Samples, skip_broken: bo
         paths = np.array([os.path.join(samples.root, path) for path in samples.paths.tolist()])  # noqa: PTH118
     labels, skipped = samples.labels, tuple(broken.values())
     return Embeddings(
-        vectors, labels, paths, model.fingerprint, _groups(samples), samples.splits, skipped, file
+        vectors,
+        labels,
+        paths,
+        model.fingerprint,
+        _groups(samples),
+        samples.splits,
+        skipped,
+        file,
+        samples.cameras,
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Embeddings:
     splits: np.ndarray | None = None  # the source's own split, which data=vectors honours
     skipped: tuple[str, ...] = ()  # each broken photo that was left out, and why
     source: Path | None = None  # what was embedded, which `save` never replaces
+    cameras: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         vectors = np.ascontiguousarray(as_matrix(self.vectors, "embeddings"), np.float32)
@@ -47,14 +48,15 @@ class Embeddings:
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        arrays = read_npz(path, ("embeddings", "labels", "paths"), ("model", "groups", "splits"))
+        arrays = read_npz(path, ("embeddings", "labels", "paths"), ("model", "groups", "splits", "cameras"))
         if "model" not in arrays:
             raise InputError(f"{path} does not say which model made it. Write it with `metriclab embed`.")
-        vectors, labels, paths = arrays["embeddings"], arrays["labels"], arrays["paths"]
-        return cls(vectors, labels, paths, str(arrays["model"]), arrays.get("groups"), arrays.get("splits"))
+        columns: dict[str, Any] = arrays | {"model": str(arrays["model"])}
+        return cls(columns.pop("embeddings"), **columns)
 
     def save(self, path: str | Path) -> None:
-        texts = {name: getattr(self, name) for name in ("labels", "paths", "model", "groups", "splits")}
+        names = ("labels", "paths", "model", "groups", "splits", "cameras")
+        texts = {name: getattr(self, name) for name in names}
         write_npz(output_file(path, EMBEDDINGS, [self.source]), self.vectors, **texts)
 
 

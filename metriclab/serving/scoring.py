@@ -48,20 +48,23 @@ def joined(parts: list[Samples]) -> Samples:
         Path(first.root.anchor) if apart else first.root,
         boxes=column("boxes", np.full((1, 4), np.nan)),
         groups=column("groups", np.array([""])),
+        cameras=column("cameras", np.array([""])),
         splits=np.repeat(["query", "gallery"][: len(parts)], list(map(len, parts))),
         vectors=column("vectors", np.empty(0)),
         benchmark=first.benchmark if first.benchmark == last.benchmark else None,
     )
 
 
-def without_catch_alls(samples: Samples) -> Samples:
-    """`samples` without labels such as "unknown", which training never scores either, and with a note."""
-    if not (labels := catch_all_labels(samples)):
+def without_catch_alls(samples: Samples, declared: list[str]) -> Samples:
+    """Less the queries labelled like "unknown" and not `declared`. As in training, a gallery keeps them."""
+    if not (labels := [label for label in catch_all_labels(samples) if label not in declared]):
         return replace(samples, notes=())
     note = (
         f"Not scored, as a catch-all: {', '.join(labels)}. data.detect_catch_all=false treats it as a class."
     )
-    return replace(samples.take(~np.isin(samples.labels, labels)), notes=(note,))
+    return replace(
+        samples.take(~np.isin(samples.labels, labels) | (samples.splits == "gallery")), notes=(note,)
+    )
 
 
 def seen_note(lineage: Lineage, samples: Samples) -> list[str]:

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -15,8 +16,13 @@ from metriclab import evaluate
 from metriclab.cli.main import main
 from metriclab.data.readers.csv import read_csv
 from metriclab.data.readers.market1501 import read_market1501
+from metriclab.data.readers.vectors import read_vectors
+from metriclab.data.splits import split_samples
 from metriclab.errors import InputError
+from metriclab.reports.rankings import Rankings, task_of
 from metriclab.runs.folder import RunFolder
+from metriclab.runs.migrations import Format1HoldOut
+from metriclab.serving.embeddings import Embeddings
 
 QUICK = "backbone=tiny data.image_size=32 trainer.max_steps=2 batch_size=8"
 QUICK += " trainer.accelerator=cpu trainer.precision=32"
@@ -108,6 +114,28 @@ def test_a_run_scores_market_and_a_table_of_it_as_it_did_in_training(run, market
     table = f"{run.path} data=csv data.root=people.csv {options} -k 1 5 10 --skip-broken"
     assert scores_of(table) == pytest.approx(tested)
     assert scores_of(f"{table} --ignore-cameras")["recall@1"] > tested["recall@1"]
+
+
+def test_embed_and_reports_keep_the_cameras(run, market, call):
+    call(f"embed {run.path} {market} -o all.npz --device cpu")
+    assert Embeddings.read("all.npz").cameras.tolist() == read_market1501(market).cameras.tolist()
+    task = task_of(*(read_vectors(run.embeddings_file(part)) for part in ("test", "gallery")))
+    assert Rankings.of(task, 1, 1e9).map_at_r.mean() == pytest.approx(run.metrics()["test"]["map@r"])
+    assert "MRR" in call(f"report {run.path} --metrics mrr reranked_map").out
+
+
+def test_a_split_stored_before_cameras_were_read_keeps_its_fingerprint(tmp_path):
+    np.savez(tmp_path / "all.npz", embeddings=VECTORS, labels=LABELS, cameras=CAMERAS)
+    samples, folder = read_vectors(tmp_path / "all.npz"), RunFolder(tmp_path)
+    plain = replace(samples, cameras=None)
+    folder.start({}, {}, splits := split_samples(samples))
+    assert folder.splits(samples).fingerprint() == splits.fingerprint()
+    folder.start({}, {}, splits := split_samples(plain))
+    stored = json.loads((tmp_path / "split.json").read_text())
+    del stored["cameras"]
+    (tmp_path / "split.json").write_text(json.dumps(stored))
+    assert folder.splits(samples).fingerprint() == splits.fingerprint()
+    assert len({split_samples(each, rule=Format1HoldOut).fingerprint() for each in (samples, plain)}) == 1
 
 
 def test_a_camera_column_that_leaves_nothing_to_find_is_refused_before_training(market, call):

@@ -140,6 +140,7 @@ def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], di
     import numpy as np
 
     from metriclab.console import say
+    from metriclab.data.samples import Samples
     from metriclab.serving import load, scoring
 
     model = load(args.source, args.device, args.precision)
@@ -148,14 +149,14 @@ def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], di
         parts.append(_labelled(images.read(model, args.gallery, scored=True), args.gallery))
     elif images.kind or parts[0].benchmark:
         parts = scoring.test_parts(parts[0])
-    samples = _joined(parts, args.ignore_cameras)
+    if not args.ignore_cameras and len({part.cameras is None for part in parts}) > 1:
+        raise InputError("Only the queries or only the gallery has cameras. Give both, or --ignore-cameras.")
+    samples = scoring.joined(parts)
     if model.data_settings.get("detect_catch_all", True):
-        samples = _without_catch_alls(samples, [*(args.junk or ()), *(args.distractors or ())])
+        samples = scoring.without_catch_alls(samples, [*(args.junk or ()), *(args.distractors or ())])
     if args.ignore_groups:
         samples = replace(samples, groups=None)
-    # As `splits`, the rows' numbers come back, less those of broken photos.
-    numbered = replace(samples, splits=np.arange(len(samples)).astype(str))
-    found = model.embed_collection(numbered, args.skip_broken or images.skips_broken)
+    found = model.embed_collection(samples, args.skip_broken or images.skips_broken)
     if found.skipped:
         say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
     queries = samples.take(np.asarray(samples.splits) == "query")
@@ -167,34 +168,11 @@ def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], di
         *model.stored.caveats,
     ):
         say(printable(note))
-    rows = samples.take(np.asarray(found.splits, int))
-    rows = replace(rows, paths=found.paths, groups=found.groups, vectors=found.vectors)
-    sides = [rows.take(np.asarray(rows.splits) == name) for name in ("query", "gallery")[: len(parts)]]
-    return _arguments(*sides), {"ks": rows.benchmark.ks} if rows.benchmark and rows.benchmark.ks else {}
-
-
-def _joined(parts: list["Samples"], ignore_cameras: bool) -> "Samples":
-    import numpy as np
-
-    from metriclab.serving.scoring import joined
-
-    cameras = [part.cameras for part in parts if part.cameras is not None and not ignore_cameras]
-    if 0 < len(cameras) < len(parts):
-        raise InputError(
-            "Only one of the queries and the gallery has cameras. Give both, or --ignore-cameras."
-        )
-    return replace(joined(parts), cameras=np.concatenate(cameras) if cameras else None)
-
-
-def _without_catch_alls(samples: "Samples", declared: list[str]) -> "Samples":
-    """As in training, a gallery keeps them as wrong answers."""
-    import numpy as np
-
-    from metriclab.serving.scoring import without_catch_alls
-
-    kept = without_catch_alls(samples)
-    rows = np.isin(samples.labels, [*set(kept.labels.tolist()), *declared]) | (samples.splits == "gallery")
-    return replace(samples.take(rows), notes=kept.notes)
+    rows = Samples(
+        found.paths, found.labels, Path(), groups=found.groups, cameras=found.cameras, vectors=found.vectors
+    )
+    sides = [rows.take(np.asarray(found.splits) == name) for name in ("query", "gallery")[: len(parts)]]
+    return _arguments(*sides), {"ks": ks} if (ks := samples.benchmark and samples.benchmark.ks) else {}
 
 
 def _labelled(samples: "Samples", path: str | Path | None) -> "Samples":
