@@ -145,10 +145,10 @@ def embed(
     batches = _in_turn(network, inputs, rows, device, dtype)
     # The user's own network may not bear threads, or other memory layouts.
     ours = all(getattr(part, "is_built_in", True) for part in network.modules())
-    if ours and isinstance(inputs, Images | Tokens) and device.type == "cpu" and dtype == torch.float32:
+    if ours and isinstance(inputs, Images | Tokens) and device.type == "cpu":
         size = min(max(inputs.fit_in_cache, 2), 64)
         if len(rows) >= 2 * size * torch.get_num_threads():
-            batches = _side_by_side(network, inputs, rows, size)
+            batches = _side_by_side(network, inputs, rows, size, dtype)
     done = 0
     with _evaluating(network), closing(batches):
         for batch in batches:
@@ -171,19 +171,19 @@ def _in_turn(
 
 
 def _side_by_side(
-    network: nn.Module, inputs: Inputs, rows: np.ndarray, size: int
+    network: nn.Module, inputs: Inputs, rows: np.ndarray, size: int, dtype: torch.dtype
 ) -> Generator[Tensor, None, None]:
     """Each thread takes whole batches from file to output, so no core waits for another or for Pillow."""
     threads = torch.get_num_threads()
 
     def work(part: np.ndarray) -> Tensor:
         batch = inputs.load(part)
-        with torch.no_grad(), shortcuts:
-            return network(batch)
+        with shortcuts:
+            return infer(network, batch, dtype)
 
     pool = ThreadPoolExecutor(threads, initializer=_work_alone)
     try:
-        shortcuts = shortcuts_for(network, inputs.load(rows[:1]), len(rows), torch.float32)
+        shortcuts = shortcuts_for(network, inputs.load(rows[:1]), len(rows), dtype)
         # Equal batches, as many as the threads can share evenly, so that they all finish together.
         yield from pool.map(work, np.array_split(rows, -(-len(rows) // (size * threads)) * threads))
     finally:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from metriclab.errors import InputError, unknown
 from metriclab.models import transformer
+from metriclab.models.kernels import cpu_kernels
 from metriclab.models.published import is_published, read_published
 
 Library = Literal["timm", "torchvision", "metriclab"]
@@ -58,11 +59,13 @@ class Network(nn.Module):
 
     def lower(self, images: Tensor) -> Tensor:
         assert self.cut is not None
-        return transformer.lower_half(self.body, images, self.cut)
+        with cpu_kernels(images):
+            return transformer.lower_half(self.body, images, self.cut)
 
     def upper(self, tokens: Tensor) -> Tensor:
         assert self.cut is not None
-        return transformer.upper_half(self.body, tokens.float(), self.cut, self.local, self.drop_tokens)
+        with cpu_kernels(tokens := tokens.float()):
+            return transformer.upper_half(self.body, tokens, self.cut, self.local, self.drop_tokens)
 
 
 def _named(name: str, options: dict[str, Any]) -> str:

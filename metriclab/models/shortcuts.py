@@ -97,9 +97,9 @@ def shortcuts_for(
     network: nn.Module, example: Tensor, count: int, dtype: torch.dtype
 ) -> AbstractContextManager:
     """Shortcuts if they apply, and if `count` inputs like `example`, a batch of one, would repay them."""
+    keep_small_blocks()
     if not example.is_cpu or dtype != torch.float32 or example.ndim != 4:
         return nullcontext()
-    keep_small_blocks()
     least = _TRAINING_PIXELS if network.training else _INFERENCE_PIXELS
     return Shortcuts(network, example) if count * example[0, 0].numel() >= least else nullcontext()
 
