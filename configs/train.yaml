@@ -1,6 +1,6 @@
 defaults:
   - _self_
-  - backbone: dinov2_small
+  - backbone: auto
   - head: whitening
   - loss: weighted_triplet
   - sampler: class_balanced
@@ -18,6 +18,7 @@ defaults:
 
 seed: 0
 run_dir: null  # null: a new folder under runs/
+time_limit: null  # such as 10m: the whole command ends about then, with the best model that fits
 batch_size: 64  # over all devices
 per_class: 4  # images of each class in a batch
 memory: 0  # embeddings of earlier batches to compare each batch with

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from metriclab.training.module import MetricModule
 
 __all__ = ["MetricDataModule", "MetricModule", "evaluate", "load", "train"]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _HOMES = {
     "MetricDataModule": "training.datamodule",

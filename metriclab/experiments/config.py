@@ -35,6 +35,7 @@ _OTHER_NAMES = {
     "backbone": ("model", "arch"),
     "optimizer.lr": ("learning_rate",),
     "scheduler": ("schedule",),
+    "time_limit": ("timeout", "time_budget"),
     "run_dir": ("out", "output", "output_dir"),
     "trainer.accelerator": ("device",),
     "trainer.devices": ("gpus",),
@@ -120,6 +121,8 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     chosen = composed.hydra.runtime.choices
     choices = {group: chosen[group] for group in chosen if group.partition("@")[0] in groups}
     settings = {key: value for key, value in _plain(composed).items() if key not in ("hydra", *RECORDS)}
+    if "plan" in composed and "time_limit" not in map(key_of, overrides):  # a run's config holds the outcome
+        settings["time_limit"] = None
     choices = choices or _plain(composed).get("choices", {})  # a run's own config.yaml is composed already
     _require_no_typos(settings, groups, overrides, name)
     if usual == "none" and (settings.get("miner") or {}).get("_target_", "").startswith("metriclab."):
@@ -135,7 +138,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
 def _require_no_typos(settings: Config, groups: Iterable[str], overrides: Sequence[str], name: str) -> None:
     """The user may add settings, as with `+tag=x`, unless one looks like a slip for one of ours."""
     usual = {*_TOP_LEVEL, *groups}
-    if missing := sorted(usual - settings.keys() - set(groups)):
+    if missing := sorted(usual - settings.keys() - {*groups, "time_limit"}):
         raise InputError(f"The config {name} has no {missing[0]}. Start its defaults list with `- train`.")
     known = flatten({key: settings[key] for key in usual & settings.keys()})
     for key in settings.keys() - usual - {"tune"}:

@@ -15,6 +15,7 @@ from metriclab.data.catch_all import catch_all_labels, set_aside
 from metriclab.data.check import Check, check_samples
 from metriclab.data.copies import hashes
 from metriclab.data.holding_out import HoldOut
+from metriclab.data.inspection import Progress
 from metriclab.data.samples import Samples, encode, sample_of
 from metriclab.data.splits import PARTS, Splits, split_samples
 from metriclab.data.transforms import Preprocessing
@@ -58,7 +59,8 @@ class Data:
         return Images(samples.image, preprocessing)
 
 
-def read(settings: Settings) -> Source:
+def read(settings: Settings, watch: Progress = lambda done, total: None) -> Source:
+    """`watch` is told how far the check of the photos has come."""
     found, backbone = build(settings.reader, "data"), settings.backbone
     if not isinstance(found, Samples):
         return _from_datasets(found, settings)
@@ -76,7 +78,12 @@ def read(settings: Settings) -> Source:
     size = None
     if backbone and samples.vectors is None:
         size = image_size(settings, backbone.expects.size, _shorter_side(samples))
-    with progress_bar("Checking images") as progress:
+    with progress_bar("Checking images") as show:
+
+        def progress(done: int, total: int) -> None:
+            show(done, total)
+            watch(done, total)
+
         check = check_samples(samples, settings.data.skip_broken, size, progress, settings.data.revision)
     return Source(check, check.pictures, size)
 

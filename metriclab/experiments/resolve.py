@@ -10,6 +10,7 @@ from metriclab.data.transforms import Augmentation
 from metriclab.errors import InputError
 from metriclab.experiments.features import MODEST_BYTES
 from metriclab.experiments.settings import Auto, Settings, TrainerSettings
+from metriclab.models.backbone import Backbone
 from metriclab.runs.config import Config, flatten
 from metriclab.training.datamodule import batches_per_epoch
 from metriclab.training.ranks import PRECISIONS
@@ -60,8 +61,13 @@ class Resolved:
 
 def image_size(settings: Settings, expected: int, photos: float) -> int:
     """The size that the weights expect, up to 224, but little more than the `photos`' shorter side."""
-    unit = 28 if settings.backbone and "patch14" in settings.backbone.name else 32
+    unit = size_unit(settings.backbone)
     return _or(settings.data.image_size, min(expected, 224, unit * max(math.ceil(photos / unit), 2)))
+
+
+def size_unit(backbone: Backbone | None) -> int:
+    """The sizes that are chosen for the user are multiples of this."""
+    return 28 if backbone and "patch14" in backbone.name else 32
 
 
 def resolve(settings: Settings, facts: Facts) -> Resolved:

@@ -22,6 +22,10 @@ from metriclab.experiments.fit import fit
 from metriclab.experiments.hardware import hardware_of, join
 from metriclab.experiments.lightning import listed, quietly, require_instance, trainer_for
 from metriclab.experiments.opening import as_started, folder_for, opened
+from metriclab.experiments.planner import clock
+from metriclab.experiments.planner.deadline import Deadline
+from metriclab.experiments.planner.reuse import plan_for
+from metriclab.experiments.planner.settings import with_plan
 from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.settings import Settings
@@ -34,7 +38,10 @@ from metriclab.training.ranks import Rank
 
 
 def run_experiment(
-    config: Config, listeners: Sequence[Listener] = (), callbacks: Sequence[Callback] = ()
+    config: Config,
+    listeners: Sequence[Listener] = (),
+    callbacks: Sequence[Callback] = (),
+    began: float | None = None,
 ) -> RunFolder:
     """Train and score. A run that is already in `run_dir` is continued or, if finished, left as it is.
 
@@ -42,19 +49,27 @@ def run_experiment(
         config: From `compose_config`.
         listeners: Each is called with every row of the curves, in this process.
         callbacks: For Lightning, beside the config's own.
+        began: The `time.time()` from which `time_limit` counts. The default is now.
     """
+    began = began or clock.now()
     settings = Settings.of(with_code(as_started(config)))
     if settings.trainer.processes > 1 and not is_launched():
         hardware_of(settings.trainer)
         folder = RunFolder(folder_for(config["run_dir"]))
-        work = partial(run_experiment, config | {"run_dir": str(folder.path)}, callbacks=callbacks)
+        work = partial(
+            run_experiment, config | {"run_dir": str(folder.path)}, callbacks=callbacks, began=began
+        )
         run_in_processes(work, settings.trainer.devices, folder.path, listeners)
         return folder
 
     rank = join(settings.trainer)
     console.quiet |= not rank.is_first
     with _explaining(), cache_lease(), quietly():
-        experiment = build_experiment(settings)
+        plan, source = plan_for(settings.config, began, rank)
+        if plan.values:
+            config = with_plan(config, plan.values)
+            settings = Settings.of(with_plan(settings.config, plan.values))
+        experiment = build_experiment(settings, source)
         callbacks = listed([build(experiment.resolved.config.get("callbacks"), "callbacks"), callbacks])
         callbacks = [require_instance(callback, Callback, "callbacks") for callback in callbacks]
         if any(settings.trainer_arguments.values()):  # so that what Lightning refuses leaves no folder
@@ -63,6 +78,10 @@ def run_experiment(
             if rank.first_does(lambda: folder.finished):
                 say("This run has finished already.")
             else:
+                if plan.lines:
+                    say("\n".join(plan.lines))
+                if plan.last_step_by:
+                    callbacks.append(Deadline(plan.last_step_by, folder))
                 with _explaining(folder):
                     _train(experiment, rank, folder, callbacks, listeners)
             rank.everyone(None)  # no rank leaves before the results are written

@@ -17,6 +17,7 @@ from metriclab.evaluation import Evaluator
 from metriclab.experiments.components import build, check, locate, signature_of, take
 from metriclab.experiments.config import PairingError
 from metriclab.experiments.overrides import key_of
+from metriclab.experiments.planner.clock import seconds_of
 from metriclab.models.backbone import Backbone
 from metriclab.models.heads import LinearHead
 from metriclab.models.own import OPTIONS, OwnBackbone
@@ -25,6 +26,7 @@ from metriclab.ranges import require_count, require_within
 from metriclab.runs.config import Config
 
 Auto = Literal["auto"]
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # stands in for `auto` until a plan has chosen
 _MAY_BE_ZERO = ("max_steps", "checkpoint_minutes", "workers", "gradient_clip_val", "limit_val_batches")
 _SET_ELSEWHERE = {  # arguments of Lightning's Trainer, and what does their job in a run
     "logger": "logger=NAME",
@@ -168,6 +170,8 @@ class Settings:
         run, (data, reader) = take(RunSettings, config, "")[0], take(DataSettings, config["data"], "data")
         if data.transform and "augmentation" not in config["data"]:  # not photos of ours, so the reader's own
             data, reader = replace(data, transform=None), reader | {"transform": config["data"]["transform"]}
+        if config.get("time_limit") is not None:
+            seconds_of(config["time_limit"])
         trainer, arguments = _trainer(config["trainer"])
         if run.batch_size % trainer.processes:
             raise InputError(f"{trainer.processes} devices cannot share batch_size={run.batch_size} evenly.")
@@ -224,6 +228,7 @@ def _backbone(node: Any) -> Backbone | None:
         body = options.pop("network")
         return _own_backbone(type(body).__name__, lambda: body, options)
     if not node or _is_a(Backbone, node, "backbone"):
+        node = node | {"name": DEFAULT_BACKBONE} if node and node.get("name") == "auto" else node
         return build(node, "backbone") or None
     if not isinstance(node, dict):
         raise InputError(f"A backbone is a config's name or a torch.nn.Module, not {node!r:.80}.")

@@ -28,6 +28,7 @@ class Backbone:
     frozen: bool = False
     train_blocks: int | Literal["auto"] | None = "auto"
     drop_tokens: float | Literal["auto"] = "auto"
+    freeze_mlp: bool = False
     blend: float = 0.0
     freeze_batch_norm: bool | Literal["auto"] = "auto"
     takes_images: ClassVar[bool] = True  # and nothing else
@@ -113,9 +114,10 @@ class Backbone:
         self, encoder: Encoder, train_blocks: int | None, drop_tokens: float, batch_norm: bool
     ) -> None:
         """Fix all before the last `train_blocks` blocks and, with `batch_norm`, every BatchNorm."""
-        if drop_tokens and encoder.network.cut is None:
+        if (drop_tokens or self.freeze_mlp) and encoder.network.cut is None:
             raise InputError(
-                "backbone.drop_tokens needs one of timm's plain vision transformers, such as "
+                f"backbone.{'drop_tokens' if drop_tokens else 'freeze_mlp'} needs one of timm's plain vision "
+                "transformers, such as "
                 f"backbone=dinov2_small, and {self.name} is not one."
             )
         encoder.network.drop_tokens = drop_tokens
@@ -135,6 +137,9 @@ class Backbone:
         encoder.fixed = {name for name, part in encoder.network.named_modules() if part in fixed}
         for part in fixed:
             for parameter in part.parameters(recurse=False):
+                parameter.requires_grad_(False)
+        for name, parameter in encoder.network.named_parameters():
+            if self.freeze_mlp and ".mlp." in name and parameter.ndim == 2:
                 parameter.requires_grad_(False)
 
 

@@ -11,7 +11,7 @@ def is_backbone(name: str | Path) -> bool:
     names = {
         file.stem
         for file in BUILT_IN.glob("backbone/[!_]*.yaml")
-        if re.search("(?m)^name: \\w", file.read_text("utf-8"))
+        if re.search("(?m)^name: (?!auto)\\w", file.read_text("utf-8"))
     }
     return (
         str(name) in names and not Path(name, "model.json").exists() and not Path(name, "run.json").exists()

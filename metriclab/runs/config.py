@@ -9,7 +9,7 @@ from metriclab import __version__
 Config = dict[str, Any]
 
 # What a stored config says about itself.
-RECORDS = ("config_dir", "choices", "overrides", "release", "resolved", "code")
+RECORDS = ("config_dir", "choices", "overrides", "release", "resolved", "plan", "code")
 # Where and on what a run is carried out. The data's contents are compared through their fingerprint.
 _OF_TRAINER = (
     *("accelerator", "devices", "num_nodes", "workers", "strategy", "profiler", "enable_progress_bar"),

@@ -129,6 +129,9 @@ class RunFolder:
         self._write_json("run.json", record)
         if splits:
             self._write_json("split.json", _as_stored(splits), indent=None)
+        self.write_config(config)
+
+    def write_config(self, config: dict[str, Any]) -> None:
         text = yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
         with replacing(self.path / "config.yaml") as path:
             path.write_text(text, encoding="utf-8")

@@ -20,7 +20,8 @@ AS_FORMAT_1 = {"keep_start": True, "data.revision": 1}
 _ADDED = {"data.detect_catch_all": True, "data.set_aside": [], "trainer.accumulate_grad_batches": 1}
 _ADDED |= {"module._target_": "metriclab.MetricModule", "scheduler.total_steps": "auto"}
 _ADDED_FOR_IMAGES = {"backbone.drop_tokens": 0.0, "backbone.blend": 0.0, "data.cache_tokens": False}
-_NULL = ("chunk_size", "trainer.max_epochs", "trainer.gradient_clip_val")
+_ADDED_FOR_IMAGES |= {"backbone.freeze_mlp": False}
+_NULL = ("chunk_size", "time_limit", "trainer.max_epochs", "trainer.gradient_clip_val")
 _NULL_FOR_IMAGES = ("data.train_images", "data.train_size", "data.transform")
 
 

@@ -1,7 +1,7 @@
 """Train an embedding model, and score it on classes it has not seen.
 
   metriclab train
-  metriclab train data=folder data.root=photos run_dir=runs/shop
+  metriclab train data=folder data.root=photos run_dir=runs/shop time_limit=10m
   metriclab train data=cub data.root=CUB_200_2011 loss=contrastive optimizer.lr=3e-5
   metriclab train -m loss=contrastive,lmnn miner=random,semi_hard seed=0,1,2
 
@@ -9,6 +9,7 @@ The same command with the same run_dir continues an unfinished run or sweep.
 """
 
 import argparse
+import time
 
 from metriclab.cli.experiments import add_experiment_arguments, print_run
 from metriclab.cli.paths import require_data
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    began = time.time()  # a time limit covers the imports too
     from metriclab.experiments.config import compose_config
     from metriclab.experiments.sweeps.planning import defines_sweep, plan
 
@@ -41,5 +43,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         from metriclab.experiments.run import run_experiment
 
-        print_run(run_experiment(config))
+        print_run(run_experiment(config, began=began))
     return 0

@@ -16,6 +16,7 @@ from metriclab.errors import InputError, RunError
 from metriclab.experiments.code import with_code
 from metriclab.experiments.config import Draft, PairingError
 from metriclab.experiments.overrides import key_of
+from metriclab.experiments.planner.settings import planned_in, with_plan
 from metriclab.experiments.sweeps.planning import Job
 from metriclab.runs.config import Config, differences, flatten
 from metriclab.runs.folder import RunFolder, read_json
@@ -114,7 +115,7 @@ class SweepFolder:
         """How `job` differs from the run in the subfolder `name`, if there is one."""
         if not (job.draft and (run := RunFolder(self.path / name)).configured):
             return None
-        config = with_code(self.config_for(job.draft, name))
+        config = with_plan(with_code(self.config_for(job.draft, name)), planned_in(run.config()))
         # The stored config has a value for each `auto`; the run itself compares those.
         unresolved = tuple(f"{key}: " for key, value in flatten(config).items() if value == "auto")
         return [line for line in differences(run.config(), config) if not line.startswith(unresolved)]

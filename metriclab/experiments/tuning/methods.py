@@ -14,6 +14,7 @@ from metriclab.experiments.components import take
 from metriclab.experiments.config import Draft
 from metriclab.experiments.overrides import key_of
 from metriclab.experiments.run import run_experiment
+from metriclab.experiments.planner.reuse import backbone_for
 from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.experiments.sweeps.grid import Outcome, announce, folder_of
@@ -50,10 +51,12 @@ def run_tuning(
         config = job.draft.resolve()
         space = space_of(config, job.typed, ranges)
         searches_rate = "optimizer.lr" not in (*space, *map(key_of, job.typed))
-        return Search(folder, job.name, job.draft, _settings(config), space, searches_rate)
+        draft = job.draft.with_values(backbone_for(folder.config_for(job.draft, job.name)))
+        return Search(folder, job.name, draft, _settings(config), space, searches_rate)
 
     def reopen(job: Job) -> None:
-        search_of(job).check_folder()
+        if (folder.path / job.name).is_dir():
+            search_of(job).check_folder()
         job.status = "pending"  # the study and the runs know what is left to do
 
     with folder.enrol(jobs, reopen):
@@ -82,6 +85,8 @@ def plan_methods(overrides: Sequence[str], ranges: dict[str, Any], config_dir: P
         config = draft.resolve()
         Settings.of(config)
         _settings(config)
+        if config.get("time_limit") is not None:
+            raise InputError("time_limit is for `metriclab train`. A search's budget is tune.trials.")
         for key in map(key_of, job.overrides):
             if key == "seed" or key.startswith("tune."):
                 raise InputError(

@@ -1,0 +1,106 @@
+"""Cheap looks at an untrained backbone, on a few hundred photos of training and validation classes."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+
+from metriclab.data.samples import Samples, encode, sample_of
+from metriclab.data.splits import Splits
+from metriclab.errors import InputError
+from metriclab.evaluation import evaluate
+from metriclab.experiments.planner.clock import timed
+from metriclab.experiments.planner.recipes import PROBE_SIZE, Candidate
+from metriclab.models.backbone import blocks_of
+from metriclab.models.embedder import Encoder
+from metriclab.models.heads import WhiteningHead
+from metriclab.models.inputs import Images, embed
+from metriclab.training.ranks import Rank
+
+_PER_CLASS = 6
+
+
+@dataclass(frozen=True)
+class Probes:
+    """A score is the MAP@R, in %, of half of the classes under a whitening fitted to the other half."""
+
+    samples: Samples
+    rank: Rank
+
+    @classmethod
+    def of(cls, splits: Splits, count: int, rank: Rank) -> "Probes":
+        rows = np.sort(
+            np.concatenate([splits.rows[part] for part in ("train", "val") if part in splits.rows])
+        )
+        labels = encode(splits.samples.labels[rows])[1]
+        if (paired := np.bincount(labels)[labels] > 1).any():
+            rows, labels = rows[paired], labels[paired]
+        return cls(splits.samples.take(rows[sample_of(labels, count, _PER_CLASS)]), rank)
+
+    def decode_seconds(self, encoder: Encoder) -> float:
+        rows = np.arange(len(self.samples))[:: max(1, len(self.samples) // 16)]
+        images = Images(self.samples.image, encoder.spec.preprocessing)
+        return timed(partial(images.load, rows))[1] / len(rows)
+
+    def look_at(self, name: str, encoder: Encoder, pretrained: bool) -> tuple[Candidate, float | None]:
+        """The candidate and, for a transformer, the score of its middle over that of its end."""
+        body = encoder.network.body
+        if not (pretrained and encoder.network.cut is not None):
+            few = replace(self, samples=self.samples.take(np.arange(min(len(self.samples), 64))))
+            few._features(encoder, encoder.spec.preprocessing.size)  # a first pass is slow
+            size = encoder.spec.preprocessing.size
+            return Candidate(name, few._features(encoder, size)[1] * (PROBE_SIZE / size) ** 2), None
+        depth, patch = len(blocks_of(body)), body.patch_embed.patch_size[0]  # type: ignore[index,union-attr]
+        encoder.network.cut = 2 * depth // 3
+        both, seconds = self._features(_MiddleAndEnd(encoder), PROBE_SIZE, encoder)
+        middle, end = self._score(both[:, : -encoder.width]), self._score(both[:, -encoder.width :])
+        shape = both.shape[1] - encoder.width, depth, patch, int(body.num_prefix_tokens)  # type: ignore[arg-type]
+        return Candidate(name, seconds, end, *shape), middle / end if end else None
+
+    def score_at(self, encoder: Encoder, size: int, mirror: bool = False) -> float:
+        """With `mirror`, every other photo is flipped."""
+        return self._score(self._features(encoder, size, mirror=mirror)[0])
+
+    def _features(
+        self, network: nn.Module, size: int, encoder: Encoder | None = None, mirror: bool = False
+    ) -> tuple[Tensor, float]:
+        """N × width, and the seconds for each photo."""
+
+        def image(row: int) -> Image.Image:
+            return ImageOps.mirror(self.samples.image(row)) if mirror and row % 2 else self.samples.image(row)
+
+        images = Images(image, (encoder or network).spec.preprocessing.at(size))  # type: ignore[union-attr]
+        device, rows = self.rank.device, np.arange(len(self.samples))
+        network.to(device)
+        features, seconds = timed(lambda: embed(network, images, rows, device, self.rank.dtype).float().cpu())
+        return features, seconds / len(rows)
+
+    def _score(self, features: Tensor) -> float:
+        labels, kind, scores = encode(self.samples.labels)[1], WhiteningHead(), []
+        for fitted in (labels % 2 == 0, labels % 2 == 1) if labels.max() >= 3 else ():
+            head, scored = kind.create(features.shape[1]), self.samples.take(np.flatnonzero(~fitted))
+            head.load_state_dict(next(kind.starts(head, features[fitted], torch.tensor(labels[fitted])))[1])
+            try:
+                with torch.no_grad():
+                    scores.append(evaluate(head(features[~fitted]), scored.labels, groups=scored.groups))
+            except InputError:  # no photo has a match, or all look alike: the run itself says so
+                return 0.0
+        return 100 * sum(score["map@r"] for score in scores) / 2
+
+
+class _MiddleAndEnd(nn.Module):
+    """The mean of the patch tokens at a transformer's cut, and beside it the network's own features."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.encoder.network.lower(self.encoder.normalised(images)).float()
+        patches = tokens[:, self.encoder.network.body.num_prefix_tokens :]  # type: ignore[misc]
+        return torch.cat(
+            [nn.functional.layer_norm(patches, patches.shape[-1:]).mean(1), self.encoder(tokens)], 1
+        )

@@ -1,0 +1,202 @@
+"""Which recipe gains most in a given time. Pure arithmetic: docs/planning.md gives the numbers' reasons."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from metriclab.experiments.planner.costs import Costs, Workload
+
+PROBE_SIZE = 112
+LEAST_STEPS = 10
+_LEAST_SAMPLE = 256
+_SETTINGS = {  # by a recipe's field
+    "size": "data.image_size",
+    "train_size": "data.train_size",
+    "blocks": "backbone.train_blocks",
+    "drop": "backbone.drop_tokens",
+    "freeze_mlp": "backbone.freeze_mlp",
+    "sample": "data.train_images",
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A backbone, and what a probe has shown of it."""
+
+    name: str
+    seconds: float  # for a photo at PROBE_SIZE, once it is decoded
+    score: float = 0.0  # whitened MAP@R, in %
+    width: int = 0  # this and what follows: of a pretrained plain vision transformer
+    depth: int = 0
+    patch: int = 16
+    prefix: int = 0  # tokens beside the patches
+
+    def tokens(self, size: int, drop: float = 0.0) -> float:
+        return self.prefix + (size // self.patch) ** 2 * (1 - drop)
+
+    def block_seconds(self, size: int, drop: float = 0.0) -> float:
+        """A forward pass of one photo through one block. The last costs little, for it gives one token."""
+        own, probed = (
+            n * (1 + n / (2.4 * self.width)) for n in (self.tokens(size, drop), self.tokens(PROBE_SIZE))
+        )
+        return self.seconds * own / probed / (self.depth - 0.85)
+
+
+# With no limit, time is counted as for DINOv2-small on one machine, so that only the data decides.
+REFERENCE = Candidate("", 4.3e-3, 0, 384, 12, 14, 1)
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The data and the machine."""
+
+    work: Workload
+    size: int  # what `data.image_size=auto` gives
+    sizes: tuple[int, ...]  # that the backbone can take
+    token_bytes: float  # the most that may be cached
+    fixed: Mapping[str, Any]  # what the user set, by dotted name
+    decode: float = 5e-4  # seconds for a photo
+    novelty: float = 0.7  # the probe's score in the middle of the network, over that at its end
+    size_gain: float = 6.0  # points of MAP@R for each doubling of the side
+    recheck: float = 0.0  # seconds that another size costs, for large photos must be reduced anew
+    steps: int | None = None  # if the user set them
+    batch_size: int = 32
+    frozen: bool = False
+
+    @property
+    def far(self) -> float:
+        """From 0, for photos like those of the pretraining, to 1."""
+        return min(max((self.novelty - 0.6) / 0.55, 0), 1) ** 2
+
+    @property
+    def most_epochs(self) -> float:
+        return 4 + 26 * min(self.novelty, 1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    backbone: Candidate
+    size: int
+    train_size: int
+    sample: int  # of the training photos
+    blocks: int = 0  # that train, of a transformer
+    drop: float = 0.0
+    freeze_mlp: bool = False
+
+    def settings(self, work: Workload) -> dict[str, Any]:
+        """By dotted name."""
+        values = {name: getattr(self, field) for field, name in _SETTINGS.items()}
+        values |= {"data.train_size": None} if self.train_size >= self.size else {}
+        values |= {"data.train_images": None} if self.sample >= work.train else {}
+        own = {name: value for name, value in values.items() if self.blocks or name.startswith("data.")}
+        return {"backbone.name": self.backbone.name} | own
+
+    def is_cached(self, given: Situation) -> bool:
+        net, held_out = self.backbone, given.work.val + given.work.test
+        tokens = self.sample * net.tokens(self.train_size) + held_out * net.tokens(self.size)
+        return 0 < self.blocks < net.depth and 2 * net.width * tokens <= given.token_bytes
+
+    def costs(self, given: Situation) -> Costs:
+        """Estimated from the probe, to compare recipes by. The chosen one is then timed."""
+        net, sizes, model = self.backbone, (self.train_size, self.size), 120 * self.backbone.seconds
+        if self.blocks and not given.frozen:
+            fixed = [given.decode + (net.depth - self.blocks) * net.block_seconds(size) for size in sizes]
+            rest = [(self.blocks - 0.85) * net.block_seconds(size) for size in sizes]
+            passes = 2.7 if self.freeze_mlp else 3.4
+            trained = passes * (self.blocks - 0.85) * net.block_seconds(self.train_size, self.drop)
+        else:
+            fixed, rest = [given.decode] * 2, [net.seconds * (size / PROBE_SIZE) ** 2 for size in sizes]
+            trained = 3.4 * rest[0]
+        whole = [lower + upper for lower, upper in zip(fixed, rest, strict=True)]
+        if given.frozen:
+            return Costs(whole[0], whole[1], 0, 0, 2e-3, model)
+        if self.is_cached(given):
+            return Costs(fixed[0], fixed[1], rest[0], rest[1], given.batch_size * trained, model)
+        return Costs(0, 0, whole[0], whole[1], given.batch_size * (fixed[0] + trained), model)
+
+    def workload(self, given: Situation) -> Workload:
+        return replace(given.work, train=self.sample, head_fit=head_fit_images(self.sample))
+
+    def seconds(self, given: Situation, steps: int) -> float:
+        recheck = 0 if self.size == given.size else given.recheck
+        return recheck + self.costs(given).total(self.workload(given), steps)
+
+    def gain(self, given: Situation, steps: int) -> float:
+        """The MAP@R to expect, in points, up to a constant."""
+        far, net = given.far, self.backbone
+        epochs = max(steps, 1) * given.batch_size / self.sample
+        fresh = self.sample * 5 * (1 - math.exp(-epochs / 5))  # photos that are seen again teach less
+        gain = net.score + (0.6 + 2.6 * min(given.novelty, 1.1)) * math.log2(fresh)
+        gain += 0.4 * math.log2(self.sample)
+        shrunk = math.log2(self.size / self.train_size)
+        gain += given.size_gain * (math.log2(self.size) - shrunk / 4)
+        if self.blocks:
+            gain += (1.5 + 2 * far) * math.log2(net.width)
+            thirds = 3 * self.blocks / net.depth
+            gain += (0.8 + 6 * far) * math.log2(thirds) - 3 * max(1 - thirds, 0)
+            gain += self.freeze_mlp * (1.4 * far - 0.9) - self.drop * (2.5 + 3 * far) * math.sqrt(thirds)
+        return gain
+
+
+def seconds_unasked(given: Situation) -> float:
+    """The time of a run with no limit: half as much again as `backbone=dinov2_small` takes by default."""
+    size, rows = given.fixed.get("data.image_size", given.size), given.work.train
+    steps = min(max(8 * rows, 6400), 640_000) // given.batch_size if given.steps is None else given.steps
+    usual = Recipe(REFERENCE, size, size, rows, *(() if given.frozen else (4, 0.5)))
+    return 1.5 * usual.costs(given).total(usual.workload(given), steps)
+
+
+def head_fit_images(sample: int) -> int:
+    return min(sample, max(384, min(sample // 4, 2048)))
+
+
+def learning_rate(recipe: Recipe, given: Situation, steps: int, batch_size: int) -> float:
+    """For AdamW on a transformer. Near the pretraining, a longer run must not move the weights further."""
+    rate = (2e-5 + 8e-5 * min(given.novelty, 1.2) ** 1.5) * (1.7 if recipe.freeze_mlp else 1)
+    rate *= (recipe.backbone.depth / 3 / recipe.blocks) ** 0.3 * (384 / recipe.backbone.width) ** 0.5
+    rate *= (min(batch_size, 128) / 32) ** 0.5 * min(150 / max(steps, 1), 1) ** (0.4 - 0.25 * given.far)
+    return float(f"{rate:.2g}")
+
+
+def recipes(backbone: Candidate, given: Situation) -> Iterator[Recipe]:
+    """All that keep what the user set."""
+
+    def options(field: str, usual: Any, unset: Any = None) -> Any:
+        name = _SETTINGS[field]
+        return [given.fixed[name] or unset] if name in given.fixed else usual
+
+    rows, depth = given.work.train, 0 if given.frozen else backbone.depth
+    samples = {rows, *(n for halvings in range(40) if (n := int(rows * 0.7**halvings)) >= _LEAST_SAMPLE)}
+    savings = product(
+        options("blocks", sorted({math.ceil(depth * sixths / 6) for sixths in (1, 2, 3, 4, 6)}), depth),
+        options("drop", (0.0, 0.25, 0.5), 0.0),
+        options("freeze_mlp", (False, True), False),
+    )
+    for saving, size in product(savings if depth else [()], options("size", given.sizes)):
+        smaller = [each for each in given.sizes if 0.74 * size <= each < size and depth]
+        for train_size in options("train_size", [size, *smaller], size):
+            for sample in options("sample", sorted(samples), rows):
+                yield Recipe(backbone, size, min(train_size, size), min(sample, rows), *saving)
+
+
+def steps_for(recipe: Recipe, given: Situation, seconds: float) -> int | None:
+    """How many steps to make in `seconds`, or None if the recipe does not fit."""
+    fitting = (seconds - recipe.seconds(given, 0)) / recipe.costs(given).step
+    if fitting < (LEAST_STEPS if given.steps is None else given.steps):
+        return None
+    useful = max(100, int(given.most_epochs * recipe.sample / given.batch_size))
+    return int(min(fitting, useful)) if given.steps is None else given.steps
+
+
+def best_recipe(candidates: list[Candidate], given: Situation, seconds: float) -> tuple[Recipe, int] | None:
+    """The recipe that gains most in `seconds`, and its steps."""
+    every = (recipe for backbone in candidates for recipe in recipes(backbone, given))
+    fitting = ((each, steps) for each in every if (steps := steps_for(each, given, seconds)) is not None)
+    return max(fitting, key=lambda pair: pair[0].gain(given, pair[1]), default=None)
+
+
+def cheapest_recipe(backbone: Candidate, given: Situation) -> tuple[Recipe, int]:
+    steps = LEAST_STEPS if given.steps is None else given.steps
+    return min(recipes(backbone, given), key=lambda recipe: recipe.seconds(given, steps)), steps
