@@ -1,6 +1,8 @@
 """The `metriclab` command: finds the subcommand, and turns expected failures into one line."""
 
 import argparse
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -57,6 +59,9 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on standard error, escape what the encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:  # the process is ours, and collecting among torch's million objects would take seconds
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError, OSError) as error:

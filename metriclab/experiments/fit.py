@@ -1,6 +1,7 @@
 """Trains an experiment's module with the run's callbacks, from its start or from its checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pytorch_lightning import Callback
@@ -19,6 +20,7 @@ from metriclab.training.checkpoint import AtomicCheckpoints, LastCheckpoint, loa
 from metriclab.training.curves import Curves, Listener, validation_row
 from metriclab.training.datamodule import batches_per_epoch
 from metriclab.training.health import Health
+from metriclab.training.module import MetricModule
 from metriclab.training.progress import Progress
 from metriclab.training.signals import HeldSignals
 
@@ -58,7 +60,9 @@ def fit(
         trainer.fit(module, data, ckpt_path=folder.checkpoint if io.loaded else None)
     cached.network.to(rank.device)  # Lightning moves it to the CPU when it is done
     if best.best and best.best.scores and trainer.enable_validation and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-        return best.best
+        # A step of the user's own may score other embeddings than the model's, and a limit only some.
+        is_whole = type(module) is MetricModule and settings.limit_val_batches is None
+        return best.best if is_whole else replace(best.best, embeddings=None)
     return Best(trainer.global_step, None, weights_of(cached.network))
 
 

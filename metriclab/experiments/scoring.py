@@ -86,7 +86,10 @@ class Scorer:
         """Score test, once, and write the results. The model must be at `best`."""
         trained = None
         if best.weights is not None:
-            trained = {part: self.embed(part, best.step) for part in self.untrained}
+            known = {} if best.embeddings is None else {"val": best.embeddings}
+            trained = {
+                part: self.embed(part, best.step) for part in self.untrained if part not in known
+            } | known
         self.rank.first_does(lambda: self._write(folder, best, trained))
 
     def _write(self, folder: RunFolder, best: Best, trained: dict[str, Tensor] | None) -> None:

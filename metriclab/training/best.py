@@ -16,6 +16,7 @@ class Best:
     step: int
     scores: Scores | None
     weights: dict[str, Tensor] | None
+    embeddings: Tensor | None = None  # that were scored
 
 
 class BestWeights(Callback):
@@ -32,7 +33,8 @@ class BestWeights(Callback):
         # Here, and not later: a callback that averages weights is about to swap the scored ones out.
         so_far = self.best.scores["map@r"] if self.best and self.best.scores else -1
         if module.scores and module.scores["map@r"] > so_far:
-            self.best = Best(trainer.global_step, module.scores, weights_of(module.model))
+            embeddings = module.held_out.scored
+            self.best = Best(trainer.global_step, module.scores, weights_of(module.model), embeddings)
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self.best) if self.best else {}

@@ -20,6 +20,7 @@ class HeldOutEmbeddings:
     def __init__(self) -> None:
         self.embeddings: list[Tensor] = []
         self.labels: list[Any] = []
+        self.scored: Tensor | None = None  # the last embeddings to be scored, of all devices
 
     def add(self, embeddings: Tensor, labels: Any) -> None:
         if not isinstance(embeddings, Tensor):
@@ -47,7 +48,7 @@ class HeldOutEmbeddings:
             embeddings = torch.stack(shares, 1).flatten(0, 1)[: len(sampler.dataset)].to(rank.device)  # type: ignore[arg-type]
             labels = [label for turn in zip(*names, strict=True) for label in turn][: len(embeddings)]
             in_order = sampler.dataset is loader.dataset and not sampler.shuffle
-        require_sound(embeddings, trainer.global_step)
+        self.scored = require_sound(embeddings, trainer.global_step).cpu()
         columns = {}
         for name in ("groups", "cameras"):
             if (ids := groups_of(getattr(loader, "dataset", None), name)) is not None:

@@ -86,7 +86,7 @@ class MetricModule(LightningModule):
         self.last_batch: Batch | None = None
         self.diagnostics: dict[str, Any] = {}
         self.scores: dict[str, Any] = {}
-        self._held_out = HeldOutEmbeddings()
+        self.held_out = HeldOutEmbeddings()
         self._plateau: ReduceLROnPlateau | None = None
         self.register_load_state_dict_pre_hook(_drop_signatures)
 
@@ -144,7 +144,7 @@ class MetricModule(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         inputs, labels = batch
         _add_hooks(self.trainer)
-        self._held_out.add(self(inputs), labels)
+        self.held_out.add(self(inputs), labels)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         MetricModule.validation_step(self, batch, batch_idx)
@@ -199,7 +199,7 @@ class MetricModule(LightningModule):
         return self.all_gather(own, sync_grads=own.requires_grad).flatten(0, 1)  # type: ignore[union-attr]
 
     def _log_scores(self, part: str, evaluate: Callable[..., dict[str, Any]], loader: Any) -> None:
-        self.scores = self._held_out.score(self.trainer, loader, evaluate, self.distance)
+        self.scores = self.held_out.score(self.trainer, loader, evaluate, self.distance)
         values = {f"{part}/{name}": value for name, value in self.scores.items() if isinstance(value, float)}
         self.log_dict(values, sync_dist=True, reduce_fx="max")  # every rank has the same
 
@@ -239,7 +239,7 @@ class _Hooks(Callback):
         module._log_scores("test", module.evaluator, trainer.test_dataloaders)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        module._held_out = HeldOutEmbeddings()
+        module.held_out = HeldOutEmbeddings()
         self.teardown(trainer, module, "")
 
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:

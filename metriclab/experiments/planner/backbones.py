@@ -56,12 +56,13 @@ class Search:
             return fits
 
         others = choose_backbone and first.name == SMALL[0]
-        if others and affords(1):
+        # Registers have helped only with photos like those of the pretraining, so elsewhere they can wait.
+        if others and (given.far < 0.4 or each < spare / 8) and affords(1):
             self._try(SMALL[1], given)
-        if "data.image_size" not in given.fixed and affords(2.2):
+        if "data.image_size" not in given.fixed and each < spare / 4 and affords(2.2):
             larger = self.probes.score_at(self.encoder, _LARGER)
             slope = (larger - first.score) / math.log2(_LARGER / PROBE_SIZE)
-            given = replace(given, size_gain=min(max(3 + 0.7 * slope, 2), 14))
+            given = replace(given, size_gain=min(max(6 + 0.6 * slope, 6), 16))
             self.reasons.append(f"{first.name} scores {larger:.1f} at {_LARGER} px.")
         best = max(self.candidates, key=lambda candidate: candidate.score)
         hoped = replace(best, seconds=_BASE_COST * first.seconds, score=best.score + _BASE_GAIN, width=768)
@@ -73,12 +74,12 @@ class Search:
 
     @cached_property
     def mirror_matters(self) -> bool:
-        """Whether a photo's mirror image is much harder to match than the photo."""
+        """Whether mirror images are any harder to match. Pretraining has hidden most of the difference."""
         size = PROBE_SIZE if self.candidates[0].depth else self.encoder.spec.preprocessing.size
         plain = self.candidates[0].score or self.probes.score_at(self.encoder, size)
         mirrored = self.probes.score_at(self.encoder, size, mirror=True)
         self.reasons.append(f"With half of the photos mirrored, {plain:.1f} becomes {mirrored:.1f}.")
-        return mirrored < 0.85 * plain
+        return mirrored < 0.98 * plain
 
     def report(self) -> list[str]:
         photos = f"{len(self.probes.samples)} training and validation photos"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_START_AND_END = 1.5  # seconds: Lightning's set-up, the run's files and the process's exit
+_START_AND_END = 0.8  # seconds: Lightning's set-up, the run's files and the process's exit
 _PAIR = 4e-9  # seconds that exact scoring takes for a pair of rows
 _HEAD_TRIALS = 8  # scorings of the validation rows before the first step
 
@@ -39,7 +39,7 @@ class Costs:
         return work.val * self.embed_held_out + _PAIR * work.val**2
 
     def after_training(self, work: Workload) -> float:
-        scoring = (work.val + work.test) * self.embed_held_out + 3 * _PAIR * work.test**2
+        scoring = work.test * self.embed_held_out + 3 * _PAIR * work.test**2
         return scoring + self.model + _START_AND_END
 
     def total(self, work: Workload, steps: int) -> float:

@@ -20,7 +20,7 @@ from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
 from metriclab.training.ranks import Rank
 
-_AIM, _LATEST = 0.98, 1.05  # of the limit
+_AIM, _LATEST = 0.99, 1.06  # of the limit
 _SOFTMAX_CLASSES = range(10, 2000)  # with fewer or more, the normalized softmax has not been tried
 
 
@@ -52,7 +52,7 @@ class Planner:
         search, given = self.probed()
         slowness = 1.0
         for _ in range(3):
-            recipe, steps = self._best(search, given, 0.96 * self._seconds(given) / slowness)
+            recipe, steps = self._best(search, given, self._seconds(given) / slowness)
             chosen = self._timed(self._settings_of(recipe, steps, search, given))
             work = recipe.workload(given)
             slowness = chosen.costs.total(work, 0) + chosen.costs.step * steps * self._batches(chosen, given)
@@ -80,7 +80,7 @@ class Planner:
     def backbone(self) -> str:
         """The name that a plan would choose."""
         search, given = self.probed()
-        return self._best(search, given, 0.96 * self._seconds(given))[0].backbone.name
+        return self._best(search, given, self._seconds(given))[0].backbone.name
 
     def _left(self) -> float:
         return _AIM * (self.clock.limit or math.inf) - self.clock.spent
@@ -108,7 +108,8 @@ class Planner:
         if given.frozen or (backbone and backbone.from_scratch):
             return values
         may_flip = "data.augmentation.flip" in self.names and augmentation and augmentation.flip
-        if may_flip and not recipe.is_cached(given) and search.mirror_matters:
+        repeats = steps * given.batch_size >= 3 * recipe.sample  # or else a flip has nothing to add
+        if may_flip and not recipe.is_cached(given) and (not repeats or search.mirror_matters):
             values["data.augmentation.flip"] = False
         classes = len(set(self.data.splits.train.labels.tolist()))
         if "loss.scale" in self.names and classes in _SOFTMAX_CLASSES:

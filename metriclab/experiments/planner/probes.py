@@ -41,9 +41,9 @@ class Probes:
         return cls(splits.samples.take(rows[sample_of(labels, count, _PER_CLASS)]), rank)
 
     def decode_seconds(self, encoder: Encoder) -> float:
-        rows = np.arange(len(self.samples))[:: max(1, len(self.samples) // 16)]
+        rows = np.arange(len(self.samples))[:: max(1, len(self.samples) // 24)]
         images = Images(self.samples.image, encoder.spec.preprocessing)
-        return timed(partial(images.load, rows))[1] / len(rows)
+        return min(timed(partial(images.load, rows))[1] for _ in range(2)) / len(rows)
 
     def look_at(self, name: str, encoder: Encoder, pretrained: bool) -> tuple[Candidate, float | None]:
         """The candidate and, for a transformer, the score of its middle over that of its end."""

@@ -11,6 +11,7 @@ from metriclab.experiments.planner.costs import Costs, Workload
 PROBE_SIZE = 112
 LEAST_STEPS = 10
 _LEAST_SAMPLE = 256
+_LAST_BLOCK_SAVES = 0.85  # of its work, since it computes the class token alone
 _SETTINGS = {  # by a recipe's field
     "size": "data.image_size",
     "train_size": "data.train_size",
@@ -37,11 +38,11 @@ class Candidate:
         return self.prefix + (size // self.patch) ** 2 * (1 - drop)
 
     def block_seconds(self, size: int, drop: float = 0.0) -> float:
-        """A forward pass of one photo through one block. The last costs little, for it gives one token."""
+        """A forward pass of one photo through one block."""
         own, probed = (
             n * (1 + n / (2.4 * self.width)) for n in (self.tokens(size, drop), self.tokens(PROBE_SIZE))
         )
-        return self.seconds * own / probed / (self.depth - 0.85)
+        return self.seconds * own / probed / (self.depth - _LAST_BLOCK_SAVES)
 
 
 # With no limit, time is counted as for DINOv2-small on one machine, so that only the data decides.
@@ -59,7 +60,7 @@ class Situation:
     fixed: Mapping[str, Any]  # what the user set, by dotted name
     decode: float = 5e-4  # seconds for a photo
     novelty: float = 0.7  # the probe's score in the middle of the network, over that at its end
-    size_gain: float = 6.0  # points of MAP@R for each doubling of the side
+    size_gain: float = 11.0  # points of MAP@R for each doubling of the side
     recheck: float = 0.0  # seconds that another size costs, for large photos must be reduced anew
     steps: int | None = None  # if the user set them
     batch_size: int = 32
@@ -68,7 +69,7 @@ class Situation:
     @property
     def far(self) -> float:
         """From 0, for photos like those of the pretraining, to 1."""
-        return min(max((self.novelty - 0.6) / 0.55, 0), 1) ** 2
+        return min(max((self.novelty - 0.6) / 0.45, 0), 1) ** 2
 
     @property
     def most_epochs(self) -> float:
@@ -103,9 +104,12 @@ class Recipe:
         net, sizes, model = self.backbone, (self.train_size, self.size), 120 * self.backbone.seconds
         if self.blocks and not given.frozen:
             fixed = [given.decode + (net.depth - self.blocks) * net.block_seconds(size) for size in sizes]
-            rest = [(self.blocks - 0.85) * net.block_seconds(size) for size in sizes]
+            rest = [(self.blocks - _LAST_BLOCK_SAVES) * net.block_seconds(size) for size in sizes]
             passes = 2.7 if self.freeze_mlp else 3.4
-            trained = passes * (self.blocks - 0.85) * net.block_seconds(self.train_size, self.drop)
+            trained = (
+                passes * (self.blocks - _LAST_BLOCK_SAVES) * net.block_seconds(self.train_size, self.drop)
+            )
+            trained += self.blocks * net.seconds / 30  # the optimizer's share
         else:
             fixed, rest = [given.decode] * 2, [net.seconds * (size / PROBE_SIZE) ** 2 for size in sizes]
             trained = 3.4 * rest[0]
@@ -121,21 +125,22 @@ class Recipe:
 
     def seconds(self, given: Situation, steps: int) -> float:
         recheck = 0 if self.size == given.size else given.recheck
-        return recheck + self.costs(given).total(self.workload(given), steps)
+        timing = 300 * self.backbone.seconds
+        return recheck + timing + self.costs(given).total(self.workload(given), steps)
 
     def gain(self, given: Situation, steps: int) -> float:
         """The MAP@R to expect, in points, up to a constant."""
         far, net = given.far, self.backbone
-        epochs = max(steps, 1) * given.batch_size / self.sample
-        fresh = self.sample * 5 * (1 - math.exp(-epochs / 5))  # photos that are seen again teach less
-        gain = net.score + (0.6 + 2.6 * min(given.novelty, 1.1)) * math.log2(fresh)
-        gain += 0.4 * math.log2(self.sample)
-        shrunk = math.log2(self.size / self.train_size)
-        gain += given.size_gain * (math.log2(self.size) - shrunk / 4)
+        seen = max(steps, 1) * given.batch_size
+        doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)  # repeats teach less
+        gain = net.score + 5.5 * min(given.novelty, 1.1) ** 1.3 * doublings
+        larger, shrunk = math.log2(self.size / PROBE_SIZE), math.log2(self.size / self.train_size)
+        gain += given.size_gain * (larger - 0.15 * shrunk - 0.35 * shrunk**2) - 3 * larger**2
+        gain -= 8 * min(math.log2(self.train_size / PROBE_SIZE), 0) ** 2  # too few patches
         if self.blocks:
             gain += (1.5 + 2 * far) * math.log2(net.width)
             thirds = 3 * self.blocks / net.depth
-            gain += (0.8 + 6 * far) * math.log2(thirds) - 3 * max(1 - thirds, 0)
+            gain += (0.8 + 5.7 * far) * math.log2(self.blocks - _LAST_BLOCK_SAVES)
             gain += self.freeze_mlp * (1.4 * far - 0.9) - self.drop * (2.5 + 3 * far) * math.sqrt(thirds)
         return gain
 
@@ -145,7 +150,7 @@ def seconds_unasked(given: Situation) -> float:
     size, rows = given.fixed.get("data.image_size", given.size), given.work.train
     steps = min(max(8 * rows, 6400), 640_000) // given.batch_size if given.steps is None else given.steps
     usual = Recipe(REFERENCE, size, size, rows, *(() if given.frozen else (4, 0.5)))
-    return 1.5 * usual.costs(given).total(usual.workload(given), steps)
+    return 1.5 * usual.seconds(given, steps)
 
 
 def head_fit_images(sample: int) -> int:
@@ -175,7 +180,7 @@ def recipes(backbone: Candidate, given: Situation) -> Iterator[Recipe]:
         options("freeze_mlp", (False, True), False),
     )
     for saving, size in product(savings if depth else [()], options("size", given.sizes)):
-        smaller = [each for each in given.sizes if 0.74 * size <= each < size and depth]
+        smaller = [each for each in given.sizes if 0.6 * size <= each < size and depth]
         for train_size in options("train_size", [size, *smaller], size):
             for sample in options("sample", sorted(samples), rows):
                 yield Recipe(backbone, size, min(train_size, size), min(sample, rows), *saving)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
-from statistics import median
 
 import numpy as np
 import torch
@@ -32,7 +31,7 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
         fixed = LowerHalf(model.encoder)
     network = Embedder(None, model.head) if resolved.cache_features else model
     labels = encode(data.parts["train"].labels)[1]
-    rows = sample_of(labels, 24 if rank.device.type == "cpu" else 256)
+    rows = sample_of(labels, 256 if rank.device.type != "cpu" else 16 if seconds < 2 else 48)
     samples, few = data.parts["train"].take(rows), np.arange(len(rows))
 
     def passes(size: int | None) -> tuple[Inputs, float, float]:
@@ -72,7 +71,7 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
         network.train()
         loaded, loading = _usual(lambda: inputs.load(batch, [[row] for row in batch.tolist()]), 0)
         with memory_reused():
-            each = _usual(step, seconds / 2)[1]
+            each = _usual(step, seconds / 2, least=4)[1]
         each = max(each, loading / resolved.workers) if resolved.workers else each + loading
         each *= whole / len(batch) * settings.trainer.accumulate_grad_batches * (1.3 if chunk else 1)
     shared = (cost / rank.count for cost in (cache_train, cache_held_out, embed_train, embed_held_out))
@@ -80,9 +79,10 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
     return Costs(*shared, each + _LIGHTNING, storing)  # type: ignore[call-arg]
 
 
-def _usual(work: Callable[[], object], seconds: float) -> tuple:
-    """What `work` returns, and the median time of its calls after the first, which is slower."""
-    result, end, times = work(), now() + seconds, []
-    while not times or (now() < end and len(times) < 50):
-        times.append(timed(work)[1])
-    return result, median(times)
+def _usual(work: Callable[[], object], seconds: float, least: int = 2) -> tuple:
+    """What `work` returns, and its usual time. The first calls are slow, so that is the lower third's."""
+    end, times = now() + seconds, []
+    while len(times) < least or (now() < end and len(times) < 50):
+        result, taken = timed(work)
+        times.append(taken)
+    return result, sorted(times)[(len(times) - 2) // 3]
