@@ -19,6 +19,10 @@ Resize = Literal["crop", "squash"]
 _HEADS = {"classif", "classifier", "fc", "head", "head_dist", "heads", "last_linear"}
 
 
+class DownloadError(InputError):
+    """A network's pretrained weights could not be had."""
+
+
 @dataclass(frozen=True)
 class Backbone:
     library: Library
@@ -70,7 +74,7 @@ class Backbone:
             raise
         except Exception as error:  # hub clients raise errors of many kinds
             cause = str(error).strip().partition("\n")[0]
-            raise InputError(
+            raise DownloadError(
                 f"Could not load {self.name} ({cause}). Without a network, pass a file as backbone.weights."
             ) from error
         if self.weights:
@@ -117,8 +121,7 @@ class Backbone:
         if (drop_tokens or self.freeze_mlp) and encoder.network.cut is None:
             raise InputError(
                 f"backbone.{'drop_tokens' if drop_tokens else 'freeze_mlp'} needs one of timm's plain vision "
-                "transformers, such as "
-                f"backbone=dinov2_small, and {self.name} is not one."
+                f"transformers, such as backbone=dinov2_small, and {self.name} is not one."
             )
         encoder.network.drop_tokens = drop_tokens
         parts = list(encoder.network.modules())

@@ -33,7 +33,8 @@ class _Replacing(TorchFunctionMode):
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """As two plain products. In bf16 the fused kernel takes twice as long, and its gradient four times."""
-    if any(option is not None and option != 0 for option in options.values()) or key.shape[-2] > _MOST_TOKENS:
+    has_options = any(isinstance(option, Tensor) or option for option in options.values())
+    if has_options or key.shape[-2] > _MOST_TOKENS:
         return scaled_dot_product_attention(query, key, value, **options)
     # The keys' mean adds the same to all of a query's scores, and would use up bf16's few digits.
     key = key - key.detach().mean(-2, keepdim=True)

@@ -9,11 +9,11 @@ The same command with the same run_dir continues an unfinished run or sweep.
 """
 
 import argparse
-import time
 
 from metriclab.cli.experiments import add_experiment_arguments, print_run
 from metriclab.cli.paths import require_data
 from metriclab.cli.sweeps import print_config, print_configs, print_outcome
+from metriclab.experiments.planner import clock
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    began = time.time()  # a time limit covers the imports too
+    began = clock.now()  # a time limit covers the imports too
     from metriclab.experiments.config import compose_config
     from metriclab.experiments.sweeps.planning import defines_sweep, plan
 

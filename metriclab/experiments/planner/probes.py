@@ -8,6 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from metriclab.console import progress_bar
 from metriclab.data.samples import Samples, encode, sample_of
 from metriclab.data.splits import Splits
 from metriclab.errors import InputError
@@ -73,9 +74,10 @@ class Probes:
             return ImageOps.mirror(self.samples.image(row)) if mirror and row % 2 else self.samples.image(row)
 
         images = Images(image, (encoder or network).spec.preprocessing.at(size))  # type: ignore[union-attr]
-        device, rows = self.rank.device, np.arange(len(self.samples))
+        device, dtype, rows = self.rank.device, self.rank.dtype, np.arange(len(self.samples))
         network.to(device)
-        features, seconds = timed(lambda: embed(network, images, rows, device, self.rank.dtype).float().cpu())
+        with progress_bar("Probing") as show:
+            features, seconds = timed(lambda: embed(network, images, rows, device, dtype, show).float().cpu())
         return features, seconds / len(rows)
 
     def _score(self, features: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""Which recipe gains most in a given time. Pure arithmetic: docs/planning.md gives the numbers' reasons."""
+"""Which recipe gains most in a given time. docs/benchmarks/training.md has the trials behind the numbers."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -39,9 +39,8 @@ class Candidate:
 
     def block_seconds(self, size: int, drop: float = 0.0) -> float:
         """A forward pass of one photo through one block."""
-        own, probed = (
-            n * (1 + n / (2.4 * self.width)) for n in (self.tokens(size, drop), self.tokens(PROBE_SIZE))
-        )
+        counts = self.tokens(size, drop), self.tokens(PROBE_SIZE)
+        own, probed = (n * (1 + n / (2.4 * self.width)) for n in counts)  # attention grows with the square
         return self.seconds * own / probed / (self.depth - _LAST_BLOCK_SAVES)
 
 
@@ -134,6 +133,7 @@ class Recipe:
         seen = max(steps, 1) * given.batch_size
         doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)  # repeats teach less
         gain = net.score + 5.5 * min(given.novelty, 1.1) ** 1.3 * doublings
+        gain += 0.3 * math.log2(head_fit_images(self.sample))
         larger, shrunk = math.log2(self.size / PROBE_SIZE), math.log2(self.size / self.train_size)
         gain += given.size_gain * (larger - 0.15 * shrunk - 0.35 * shrunk**2) - 3 * larger**2
         gain -= 8 * min(math.log2(self.train_size / PROBE_SIZE), 0) ** 2  # too few patches
@@ -173,35 +173,32 @@ def recipes(backbone: Candidate, given: Situation) -> Iterator[Recipe]:
         return [given.fixed[name] or unset] if name in given.fixed else usual
 
     rows, depth = given.work.train, 0 if given.frozen else backbone.depth
-    samples = {rows, *(n for halvings in range(40) if (n := int(rows * 0.7**halvings)) >= _LEAST_SAMPLE)}
+    samples = sorted({rows, *(n for cuts in range(40) if (n := int(rows * 0.7**cuts)) >= _LEAST_SAMPLE)})
+    sixths = (1, 2, 3, 4) if given.fixed.get("data.cache_tokens") else (1, 2, 3, 4, 6)
     savings = product(
-        options("blocks", sorted({math.ceil(depth * sixths / 6) for sixths in (1, 2, 3, 4, 6)}), depth),
+        options("blocks", sorted({math.ceil(depth * count / 6) for count in sixths}), depth),
         options("drop", (0.0, 0.25, 0.5), 0.0),
         options("freeze_mlp", (False, True), False),
     )
-    for saving, size in product(savings if depth else [()], options("size", given.sizes)):
+    least = min(given.fixed.get("data.train_size") or 0, max(given.sizes))
+    sizes = options("size", [size for size in given.sizes if size >= least])
+    for saving, size in product(savings if depth else [()], sizes):
         smaller = [each for each in given.sizes if 0.6 * size <= each < size and depth]
-        for train_size in options("train_size", [size, *smaller], size):
-            for sample in options("sample", sorted(samples), rows):
-                yield Recipe(backbone, size, min(train_size, size), min(sample, rows), *saving)
+        for train_size, sample in product(
+            options("train_size", [size, *smaller], size), options("sample", samples, rows)
+        ):
+            yield Recipe(backbone, size, min(train_size, size), min(sample, rows), *saving)
 
 
-def steps_for(recipe: Recipe, given: Situation, seconds: float) -> int | None:
-    """How many steps to make in `seconds`, or None if the recipe does not fit."""
-    fitting = (seconds - recipe.seconds(given, 0)) / recipe.costs(given).step
-    if fitting < (LEAST_STEPS if given.steps is None else given.steps):
-        return None
-    useful = max(100, int(given.most_epochs * recipe.sample / given.batch_size))
-    return int(min(fitting, useful)) if given.steps is None else given.steps
-
-
-def best_recipe(candidates: list[Candidate], given: Situation, seconds: float) -> tuple[Recipe, int] | None:
-    """The recipe that gains most in `seconds`, and its steps."""
-    every = (recipe for backbone in candidates for recipe in recipes(backbone, given))
-    fitting = ((each, steps) for each in every if (steps := steps_for(each, given, seconds)) is not None)
-    return max(fitting, key=lambda pair: pair[0].gain(given, pair[1]), default=None)
-
-
-def cheapest_recipe(backbone: Candidate, given: Situation) -> tuple[Recipe, int]:
-    steps = LEAST_STEPS if given.steps is None else given.steps
-    return min(recipes(backbone, given), key=lambda recipe: recipe.seconds(given, steps)), steps
+def best_recipe(candidates: list[Candidate], given: Situation, seconds: float) -> tuple[Recipe, int]:
+    """The recipe that gains most in `seconds`, and its steps. If none fits, the cheapest."""
+    least = LEAST_STEPS if given.steps is None else given.steps
+    fitting = []
+    every = [recipe for backbone in candidates for recipe in recipes(backbone, given)]
+    for recipe in every:
+        if (steps := (seconds - recipe.seconds(given, 0)) / recipe.costs(given).step) >= least:
+            useful = max(100, given.most_epochs * recipe.sample / given.batch_size)
+            fitting.append((recipe, int(min(steps, useful)) if given.steps is None else given.steps))
+    if not fitting:
+        return min(every, key=lambda recipe: recipe.seconds(given, least)), least
+    return max(fitting, key=lambda pair: pair[0].gain(given, pair[1]))

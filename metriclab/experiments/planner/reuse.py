@@ -16,7 +16,6 @@ from metriclab.experiments.planner.clock import Clock, seconds_of
 from metriclab.experiments.planner.plan import Planner
 from metriclab.experiments.planner.settings import Plan, open_settings, planned_in
 from metriclab.experiments.settings import DEFAULT_BACKBONE
-from metriclab.models.precision import compute_dtype
 from metriclab.runs.config import Config, decisive, flatten
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.runs.migrations import keeps_format1_split
@@ -25,6 +24,8 @@ from metriclab.storage import replacing
 from metriclab.training.ranks import Rank
 
 _FORMAT = 1
+# Under another split, the photos that were probed might be test photos.
+_DECIDE_THE_BACKBONE = ("choices.data", "data.root", "data.split_seed", "data.test_fraction", "time_limit")
 _COST_NOTHING = ("seed", "loss", "miner", "optimizer", "scheduler", "code")  # next to the network's passes
 
 
@@ -36,6 +37,8 @@ def plan_for(config: Config, began: float, rank: Rank) -> tuple[Plan, Source | N
         run = Path(config["run_dir"]).expanduser() if config["run_dir"] else None
         if run and RunFolder(run).configured:
             return Plan(planned_in(RunFolder(run).config()))
+        if run and RunFolder(run).is_foreign:  # it is about to be refused
+            return Plan()
         pinned, limit = _inherited(config, run), config.get("time_limit")
         if limit is None and not _chooses_backbone(config, pinned):
             return Plan(pinned)
@@ -63,9 +66,7 @@ def backbone_for(config: Config) -> dict[str, Any]:
     with _shared(run) as shared:
         if (key := _keys(config)[0]) not in shared:
             cpu = torch.device("cpu")  # this may be a cluster's login node
-            shared[key] = Planner(
-                config, {}, Clock(0, None), Rank(cpu, compute_dtype("auto", cpu))
-            ).backbone()
+            shared[key] = Planner(config, {}, Clock(0, None), Rank(cpu)).backbone()
         return {"backbone.name": shared[key]}
 
 
@@ -90,7 +91,7 @@ def _inherited(config: Config, run: Path | None) -> dict[str, Any]:
 def _keys(config: Config) -> tuple[str, str]:
     """Jobs with the same first key share a backbone, and with the same second one the whole plan."""
     settings = decisive(described(config))
-    data = [config["choices"].get("data"), str(flatten(config).get("data.root"))]
+    data = [str(flatten(config).get(name)) for name in _DECIDE_THE_BACKBONE]
     costs = {name: value for name, value in settings.items() if name.partition(".")[0] not in _COST_NOTHING}
     whole = [data, costs] if config.get("time_limit") else [data, None]
     first, second = (hashlib.sha256(json.dumps(each).encode()).hexdigest()[:16] for each in (data, whole))

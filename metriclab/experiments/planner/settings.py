@@ -36,11 +36,18 @@ def open_settings(config: Config) -> set[str]:
         is_usual = _USUAL.items() <= choices.items() and choices.get("distance") == "none"
         if is_usual and not _METHOD & {key.partition(".")[0] for key in typed}:
             names |= {"loss.scale", *(name for name in _WITH_LOSS if name in flat and name not in typed)}
+    if typed & {"head", "head.dim", "optimizer.head_lr"}:
+        names -= {"head.frozen", "head.fit_images"}
+    if "per_class" in typed:
+        names -= {"batch_size"}
     if flat.get("optimizer._target_") != "torch.optim.AdamW":
         names -= {"optimizer.lr", "optimizer.loss_lr"}
     if flat.get("backbone.frozen"):
         names -= {"backbone.train_blocks", "backbone.drop_tokens", "backbone.freeze_mlp", "head.frozen"}
-        names -= {"data.cache_tokens", "optimizer.lr", "loss.scale", *_WITH_LOSS}
+        names -= {"data.cache_tokens", "optimizer.lr", "loss.scale", "head.fit_images", *_WITH_LOSS}
+        names -= set() if config.get("time_limit") else {"trainer.max_steps", "trainer.val_every"}
+    if flat.get("trainer.max_steps") == 0:
+        names -= {"head.fit_images", "data.train_images", "data.train_size"}
     if flat.get("trainer.max_epochs") or flat.get("trainer.max_time"):
         names -= {"trainer.max_steps"}
     if flat.get("trainer.val_check_interval") or flat.get("trainer.check_val_every_n_epoch"):

@@ -1,7 +1,6 @@
-"""Times each kind of an experiment's work on this machine, on a few rows and a copy of the model."""
+"""Times each kind of an experiment's work on this machine, on a few rows. That spoils its model."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import nn
 
 from metriclab.data.samples import encode, sample_of
 from metriclab.experiments.experiment import Experiment
-from metriclab.experiments.planner.clock import now, timed
+from metriclab.experiments.planner.clock import timed
 from metriclab.experiments.planner.costs import Costs
 from metriclab.heap import memory_reused
 from metriclab.mining import Batch
@@ -24,8 +23,8 @@ _EXPORT = 5.0  # seconds to export a network of the user's own, which is done be
 
 def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: float) -> Costs:
     """The costs for a run on all ranks. Timing takes about `seconds`, or a few passes if that is longer."""
-    model, loss, miner = deepcopy((experiment.model, experiment.loss, experiment.miner))
-    model, resolved, data = model.to(rank.device), experiment.resolved, experiment.data
+    model, loss, miner = experiment.model.to(rank.device), experiment.loss.to(rank.device), experiment.miner
+    resolved, data = experiment.resolved, experiment.data
     fixed: nn.Module | None = model.encoder if resolved.cache_features else None
     if resolved.cache_tokens and model.encoder:
         fixed = LowerHalf(model.encoder)
@@ -54,8 +53,6 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
     whole, chunk = settings.run.batch_size // rank.count, settings.run.chunk_size
     batch = np.arange(min(whole, chunk or whole, 4 * batch_size_for(inputs, rank.device))) % len(few)
     targets = torch.from_numpy(labels[rows][batch]).to(rank.device)
-    trainable = [each for part in (network, loss.to(rank.device)) for each in part.parameters()]
-    optimizer = torch.optim.AdamW(trainable, 0.0, fused=True)
 
     def step() -> float:
         with torch.autocast(rank.device.type, rank.dtype, enabled=rank.dtype != torch.float32):
@@ -68,7 +65,7 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
 
     each = 1e-3
     if resolved.max_steps:
-        network.train()
+        optimizer = torch.optim.AdamW([*network.train().parameters(), *loss.parameters()], 0.0, fused=True)
         loaded, loading = _usual(lambda: inputs.load(batch, [[row] for row in batch.tolist()]), 0)
         with memory_reused():
             each = _usual(step, seconds / 2, least=4)[1]
@@ -81,8 +78,8 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
 
 def _usual(work: Callable[[], object], seconds: float, least: int = 2) -> tuple:
     """What `work` returns, and its usual time. The first calls are slow, so that is the lower third's."""
-    end, times = now() + seconds, []
-    while len(times) < least or (now() < end and len(times) < 50):
+    times: list[float] = []
+    while len(times) < least or (sum(times) < seconds and len(times) < 50):
         result, taken = timed(work)
         times.append(taken)
     return result, sorted(times)[(len(times) - 2) // 3]

@@ -13,8 +13,8 @@ from metriclab.errors import InputError, unknown
 from metriclab.experiments.components import take
 from metriclab.experiments.config import Draft
 from metriclab.experiments.overrides import key_of
-from metriclab.experiments.run import run_experiment
 from metriclab.experiments.planner.reuse import backbone_for
+from metriclab.experiments.run import run_experiment
 from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.experiments.sweeps.grid import Outcome, announce, folder_of
