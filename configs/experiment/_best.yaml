@@ -1,19 +1,17 @@
 # @package _global_
-# DINOv2-small's last four blocks under a fixed whitening head, on cached tokens. The settings were chosen on
-# validation classes; the run then trains on all training classes, and keeps its last step.
+# The last blocks of DINOv2-base under a fixed whitening head, on cached tokens: what time_limit=30m plans
+# for these data sets on two cores with bf16.
 defaults:
-  - override /backbone: dinov2_small
+  - override /backbone: timm
   - override /head: whitening
   - override /loss: normalized_softmax
 
 batch_size: 32
 per_class: 2
 data:
-  val_fraction: 0
+  image_size: 224
   cache_tokens: true
-backbone:
-  train_blocks: 4
 head:
   frozen: true
-loss:
-  scale: 9.0
+optimizer:
+  loss_lr: 1.0e-3

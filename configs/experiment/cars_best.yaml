@@ -1,23 +1,19 @@
 # @package _global_
-# The best that we know for Cars in half an hour of two cores. It caches 2.5 GB.
+# The best that we know for Cars. It caches 6.5 GB.
 defaults:
   - _best
   - override /data: cars
   - _self_
 
-batch_size: 48
-data:
-  image_size: 224
-  train_size: 168
 backbone:
-  drop_tokens: 0.5
-  blend: 0.3
+  name: vit_base_patch14_reg4_dinov2.lvd142m  # untrained, registers nearly double the MAP@R on cars
+  train_blocks: 2  # more gain about a point, at three times the cost of a step
+  drop_tokens: 0.0
 head:
-  shrinkage: 0.1
+  fit_images: 1747
 loss:
-  scale: 7.0
+  scale: 8.0  # at 24 it loses four points
 optimizer:
-  lr: 6.0e-5
-  loss_lr: 1.0e-3
+  lr: 2.3e-5
 trainer:
-  max_steps: 530
+  max_steps: 482

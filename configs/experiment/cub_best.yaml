@@ -1,17 +1,11 @@
 # @package _global_
-# The best that we know for CUB in half an hour of two cores. It caches 2.3 GB.
+# The best that we know for CUB. It caches 4.7 GB.
 defaults:
   - _best
   - override /data: cub
   - _self_
 
-data:
-  image_size: 224
 backbone:
-  drop_tokens: 0.25
-head:
-  shrinkage: 3
-optimizer:
-  lr: 3.0e-5
-trainer:
-  max_steps: 180
+  name: vit_base_patch14_reg4_dinov2.lvd142m
+  train_blocks: 2
+  drop_tokens: 0.0

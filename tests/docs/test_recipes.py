@@ -21,11 +21,11 @@ def settings(name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_trains(name, workspace, train):
-    data, _, kind = name.partition("_")
+    data = name.partition("_")[0]
     run = train(*settings(name), *SMALL)
     config = run.config()
     assert (config["choices"]["data"], run.metrics()["step"]) == (data, 2)
-    assert config["head"]["dim"] == {"best": 384, "published": 512}[kind]
+    assert config["head"]["dim"] == 512
     assert run.metrics()["test"]["queries"] == (16 if data == "inshop" else 32)
     assert ("recall@40" in run.metrics()["test"]) == (data == "inshop")
 

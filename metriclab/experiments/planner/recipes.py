@@ -1,4 +1,4 @@
-"""Which recipe gains most in a given time. docs/benchmarks/training.md has the trials behind the numbers."""
+"""Which recipe gains most in a given time. The coefficients were fitted on validation classes of six data sets."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -104,10 +104,8 @@ class Recipe:
         if self.blocks and not given.frozen:
             fixed = [given.decode + (net.depth - self.blocks) * net.block_seconds(size) for size in sizes]
             rest = [(self.blocks - _LAST_BLOCK_SAVES) * net.block_seconds(size) for size in sizes]
-            passes = 2.7 if self.freeze_mlp else 3.4
-            trained = (
-                passes * (self.blocks - _LAST_BLOCK_SAVES) * net.block_seconds(self.train_size, self.drop)
-            )
+            passes = (self.blocks - _LAST_BLOCK_SAVES) * (2.7 if self.freeze_mlp else 3.4)
+            trained = passes * net.block_seconds(self.train_size, self.drop)
             trained += self.blocks * net.seconds / 30  # the optimizer's share
         else:
             fixed, rest = [given.decode] * 2, [net.seconds * (size / PROBE_SIZE) ** 2 for size in sizes]
@@ -124,25 +122,26 @@ class Recipe:
 
     def seconds(self, given: Situation, steps: int) -> float:
         recheck = 0 if self.size == given.size else given.recheck
-        timing = 300 * self.backbone.seconds
+        timing = 300 * self.backbone.seconds  # what the planner spends on measuring this recipe
         return recheck + timing + self.costs(given).total(self.workload(given), steps)
 
     def gain(self, given: Situation, steps: int) -> float:
         """The MAP@R to expect, in points, up to a constant."""
-        far, net = given.far, self.backbone
-        seen = max(steps, 1) * given.batch_size
-        doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)  # repeats teach less
+        far, net, seen = given.far, self.backbone, max(steps, 1) * given.batch_size
+        # Twice the photos gain almost nothing on birds, 2 points on cars and 6 on people. Repeats gain less.
+        doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)
         gain = net.score + 5.5 * min(given.novelty, 1.1) ** 1.3 * doublings
         gain += 0.3 * math.log2(head_fit_images(self.sample))
+        # Most of a larger size's gain comes from scoring at it, even where training was at three quarters.
         larger, shrunk = math.log2(self.size / PROBE_SIZE), math.log2(self.size / self.train_size)
         gain += given.size_gain * (larger - 0.15 * shrunk - 0.35 * shrunk**2) - 3 * larger**2
         gain -= 8 * min(math.log2(self.train_size / PROBE_SIZE), 0) ** 2  # too few patches
-        if self.blocks:
-            gain += (1.5 + 2 * far) * math.log2(net.width)
-            thirds = 3 * self.blocks / net.depth
-            gain += (0.8 + 5.7 * far) * math.log2(self.blocks - _LAST_BLOCK_SAVES)
-            gain += self.freeze_mlp * (1.4 * far - 0.9) - self.drop * (2.5 + 3 * far) * math.sqrt(thirds)
-        return gain
+        if not self.blocks:
+            return gain
+        gain += (1.5 + 2 * far) * math.log2(net.width)  # a wider network learns more than its probe shows
+        gain += (0.8 + 5.7 * far) * math.log2(self.blocks - _LAST_BLOCK_SAVES)  # 1 on cars, 6 on people
+        gain += self.freeze_mlp * (1.4 * far - 0.9)
+        return gain - self.drop * (2.5 + 3 * far) * math.sqrt(3 * self.blocks / net.depth)
 
 
 def seconds_unasked(given: Situation) -> float:

@@ -28,8 +28,9 @@ OPT_IN = True
 SIZE, FIXED_BLOCKS = 168, 8
 # Both sides' settings were chosen on validation classes.
 THEIR_LOSS, THEIR_RATE = "multi_similarity", 1e-5
-OURS = f"""experiment=cars_best data.image_size={SIZE} batch_size=16 backbone.blend=0
-score_test=false trainer.accelerator=cpu"""
+OURS = f"""data=cars data.image_size={SIZE} data.val_fraction=0 backbone=dinov2_small batch_size=16
+per_class=2 head.frozen=true head.shrinkage=0.1 loss=normalized_softmax loss.scale=7 optimizer.lr=6e-5
+optimizer.loss_lr=1e-3 data.cache_tokens=true score_test=false trainer.accelerator=cpu"""
 # Training images and steps: a new run with each, until one reaches the peer's score.
 BUDGETS = (1300, 140), (2000, 220), (3000, 330), (4500, 500)
 
