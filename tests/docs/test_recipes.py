@@ -9,6 +9,7 @@ from metriclab.runs.config import flatten
 ROOTS = {"cub": "CUB_200_2011", "cars": "cars196", "sop": "sop", "inshop": "inshop"}
 RECIPES = [name for name in config_groups()["experiment"] if name.endswith(("_best", "_published"))]
 SMALL = ["backbone.pretrained=false", "data.image_size=28", "batch_size=8", "trainer.max_steps=2"]
+SMALL += ["keep_start=false"]
 STAND_INS = {
     "best": ["backbone=timm", "backbone.name=test_vit", "data.image_size=64", "data.train_size=32"],
     "published": ["backbone=tiny"],

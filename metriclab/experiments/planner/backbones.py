@@ -55,7 +55,7 @@ class Shortlist:
         spare = _PROBING * seconds / (first.seconds * (len(self.probes.samples) + 120))  # in such probes
         others = self.is_open and first.name == SMALL[0]
         # Registers have helped only with photos like those of the pretraining, so elsewhere they can wait.
-        if others and spare >= (1 if given.far < 0.4 else 8):
+        if others and spare >= (1 if given.far < 0.3 else 8):
             self._try(SMALL[1], given)
             spare -= 1
         if "data.image_size" not in given.fixed and spare >= 4:
@@ -84,7 +84,7 @@ class Shortlist:
         photos = f"{len(self.probes.samples)} training and validation photos"
         lines = [f"Probes of {photos}, as MAP@R after whitening:"] * bool(self.findings)
         lines += [f"  {finding}" for finding in self.findings]
-        if self.candidates[0].score and given.far < 0.4:
+        if self.candidates[0].score and given.far < 0.3:
             lines.append(
                 "The network's last blocks suit these photos, which speaks for training few, gently."
             )

@@ -23,7 +23,7 @@ from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
 from metriclab.training.ranks import Rank
 
-_AIM, _LATEST = 0.99, 1.06  # of the limit
+_AIM, _LATEST = 0.99, 1.05  # of the limit
 _SOFTMAX_CLASSES = range(10, 2000)  # with fewer or more, the normalized softmax has not been tried
 
 
@@ -47,7 +47,7 @@ class Planner:
     def __init__(self, config: Config, pinned: dict[str, Any], clock: Clock, rank: Rank) -> None:
         self.config, self.pinned, self.clock, self.rank = config, pinned, clock, rank
         self.names, self.settings = open_settings(config) - pinned.keys(), self._with(pinned)
-        self._checking_since = clock.spent
+        self._first_checked: tuple[float, int] | None = None  # when, and how many
         self.source, self.checking = timed(lambda: read(self.settings, self._require_time_to_check))
         self.data = split(self.source, self.settings)
 
@@ -139,7 +139,7 @@ class Planner:
             if steps > (most := max(100, int(epochs * work.train / trial.rows_per_step))):
                 steps = most
                 reasons = [*reasons, f"The run ends before its limit, since {epochs:.0f} epochs are plenty."]
-            ending = costs.validation(work) + costs.after_training(work)
+            ending = 1.15 * (costs.validation(work) + costs.after_training(work))  # it will be slower too
             last_step_by = self.clock.began + _LATEST * limit - ending
         values = trial.values | {"trainer.max_steps": steps}
         values["trainer.val_every"] = max(1, math.ceil(steps / max(work.validations, 1)))
@@ -171,8 +171,10 @@ class Planner:
 
     def _require_time_to_check(self, done: int, total: int) -> None:
         """Refuse at once if the check of the photos alone would take far too long."""
-        rest = (self.clock.spent - self._checking_since) / done * (total - done)
-        if self.clock.limit and done >= 64 and rest > max(self.clock.limit, 20):
+        since, before = self._first_checked = self._first_checked or (self.clock.spent, done)
+        if not self.clock.limit or (taken := self.clock.spent - since) < 2 or done == before:
+            return
+        if (rest := taken / (done - before) * (total - done)) > max(self.clock.limit, 10):
             raise self._too_short(self.clock.spent + 2 * rest + 0.01 * total)
 
     def _too_short(self, least: float) -> InputError:

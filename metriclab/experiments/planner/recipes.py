@@ -68,7 +68,7 @@ class Situation:
     @property
     def far(self) -> float:
         """From 0, for photos like those of the pretraining, to 1."""
-        return min(max((self.novelty - 0.6) / 0.45, 0), 1) ** 2
+        return min(max((self.novelty - 0.7) / 0.35, 0), 1) ** 2
 
     @property
     def most_epochs(self) -> float:
@@ -139,7 +139,9 @@ class Recipe:
         if not self.blocks:
             return gain
         gain += (1.5 + 2 * far) * math.log2(net.width)  # a wider network learns more than its probe shows
-        gain += (0.8 + 5.7 * far) * math.log2(self.blocks - _LAST_BLOCK_SAVES)  # 1 on cars, 6 on people
+        # Twice the blocks gain a point on cars and on a few hundred groceries, and 6 on thousands of people.
+        plenty = math.sqrt(min(given.work.train / 2000, 1))
+        gain += (0.8 + 5.7 * far * plenty) * math.log2(self.blocks - _LAST_BLOCK_SAVES)
         gain += self.freeze_mlp * (1.4 * far - 0.9)
         return gain - self.drop * (2.5 + 3 * far) * math.sqrt(3 * self.blocks / net.depth)
 

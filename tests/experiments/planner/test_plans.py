@@ -14,6 +14,7 @@ from torch import nn
 
 import metriclab
 from metriclab.cli.main import main
+from metriclab.data.decoding import open_image
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.experiments.planner import clock, probes
@@ -249,3 +250,29 @@ def test_a_limit_sets_the_steps_of_the_users_own_network(machine, photos, tmp_pa
 def test_a_wrong_limit_is_refused_before_any_data_is_read(tmp_path):
     with pytest.raises(InputError, match="time_limit must be"):
         metriclab.train(tmp_path, time_limit="soon")
+
+
+def test_a_check_that_would_outlast_the_limit_is_not_waited_for(run, machine, monkeypatch, capsys):
+    opened = []
+
+    def slowly(path):
+        machine.time += 1
+        opened.append(path)
+        return open_image(path)
+
+    monkeypatch.setattr("metriclab.data.inspection.open_image", slowly)
+    monkeypatch.setattr("metriclab.data.inspection.in_threads", map)
+    run("a", "time_limit=30s", code=2)
+    assert "The least that can be met" in capsys.readouterr().err
+    assert len(opened) < 50
+
+
+def test_a_limit_fills_the_time_with_vectors_too(machine, vectors, tmp_path, monkeypatch):
+    def backward(loss):
+        machine.time += 0.02
+        torch.autograd.backward(loss)
+
+    monkeypatch.setattr(torch.Tensor, "backward", backward)
+    began = machine.time
+    assert main(["train", *vectors, *CPU, "time_limit=10s", f"run_dir={tmp_path}"]) == 0
+    assert 8.5 <= machine.time - began <= 10
