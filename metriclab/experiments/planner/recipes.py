@@ -59,7 +59,7 @@ class Situation:
     fixed: Mapping[str, Any]  # what the user set, by dotted name
     decode: float = 5e-4  # seconds for a photo
     novelty: float = 0.7  # the probe's score in the middle of the network, over that at its end
-    size_gain: float = 11.0  # points of MAP@R for each doubling of the side
+    size_gain: float | None = None  # points of MAP@R for each doubling of the side, if a probe has told
     recheck: float = 0.0  # seconds that another size costs, for large photos must be reduced anew
     steps: int | None = None  # if the user set them
     batch_size: int = 32
@@ -128,22 +128,25 @@ class Recipe:
     def gain(self, given: Situation, steps: int) -> float:
         """The MAP@R to expect, in points, up to a constant."""
         far, net, seen = given.far, self.backbone, max(steps, 1) * given.batch_size
+        plenty = math.sqrt(min(given.work.train / 2000, 1))
         # Twice the photos gain almost nothing on birds, 2 points on cars and 6 on people. Repeats gain less.
         doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)
         gain = net.score + 5.5 * min(given.novelty, 1.1) ** 1.3 * doublings
+        gain += 1.5 * far * math.log2(min(seen, 3000))  # a hundred steps leave much undone
         gain += 0.3 * math.log2(head_fit_images(self.sample))
         # Most of a larger size's gain comes from scoring at it, even where training was at three quarters.
         larger, shrunk = math.log2(self.size / PROBE_SIZE), math.log2(self.size / self.train_size)
-        gain += given.size_gain * (larger - 0.15 * shrunk - 0.35 * shrunk**2) - 3 * larger**2
+        slope = 11 - 4 * far if given.size_gain is None else given.size_gain
+        gain += slope * (larger - 0.15 * shrunk - 0.35 * shrunk**2) - 3 * larger**2
+        gain -= 6 * far * (1 - plenty) * shrunk  # few photos cannot teach the network to bridge the sizes
         gain -= 8 * min(math.log2(self.train_size / PROBE_SIZE), 0) ** 2  # too few patches
         if not self.blocks:
             return gain
         gain += (1.5 + 2 * far) * math.log2(net.width)  # a wider network learns more than its probe shows
         # Twice the blocks gain a point on cars and on a few hundred groceries, and 6 on thousands of people.
-        plenty = math.sqrt(min(given.work.train / 2000, 1))
         gain += (0.8 + 5.7 * far * plenty) * math.log2(self.blocks - _LAST_BLOCK_SAVES)
         gain += self.freeze_mlp * (1.4 * far - 0.9)
-        return gain - self.drop * (2.5 + 3 * far) * math.sqrt(3 * self.blocks / net.depth)
+        return gain - self.drop * plenty * (2.5 + 3 * far) * math.sqrt(3 * self.blocks / net.depth)
 
 
 def seconds_unasked(given: Situation) -> float:
