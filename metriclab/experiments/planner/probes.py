@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,17 +49,16 @@ class Probes:
 
     def look_at(self, name: str, encoder: Encoder, pretrained: bool) -> tuple[Candidate, float | None]:
         """The candidate and, for a transformer, the score of its middle over that of its end."""
-        body = encoder.network.body
+        body: Any = encoder.network.body
         if not (pretrained and encoder.network.cut is not None):
-            few = replace(self, samples=self.samples.take(np.arange(min(len(self.samples), 64))))
-            few._features(encoder, encoder.spec.preprocessing.size)  # a first pass is slow
-            size = encoder.spec.preprocessing.size
-            return Candidate(name, few._features(encoder, size)[1] * (PROBE_SIZE / size) ** 2), None
-        depth, patch = len(blocks_of(body)), body.patch_embed.patch_size[0]  # type: ignore[index,union-attr]
+            few, size = replace(self, samples=self.samples.take(slice(64))), encoder.spec.preprocessing.size
+            seconds = min(few._features(encoder, size)[1] for _ in range(2))  # a first pass is slow
+            return Candidate(name, seconds * (PROBE_SIZE / size) ** 2), None
+        depth = len(blocks_of(body))
         encoder.network.cut = 2 * depth // 3
-        both, seconds = self._features(_MiddleAndEnd(encoder), PROBE_SIZE, encoder)
+        both, seconds = self._features(encoder, PROBE_SIZE, _MiddleAndEnd(encoder))
         middle, end = self._score(both[:, : -encoder.width]), self._score(both[:, -encoder.width :])
-        shape = both.shape[1] - encoder.width, depth, patch, int(body.num_prefix_tokens)  # type: ignore[arg-type]
+        shape = both.shape[1] - encoder.width, depth, body.patch_embed.patch_size[0], body.num_prefix_tokens
         return Candidate(name, seconds, end, *shape), middle / end if end else None
 
     def score_at(self, encoder: Encoder, size: int, mirror: bool = False) -> float:
@@ -66,16 +66,16 @@ class Probes:
         return self._score(self._features(encoder, size, mirror=mirror)[0])
 
     def _features(
-        self, network: nn.Module, size: int, encoder: Encoder | None = None, mirror: bool = False
+        self, encoder: Encoder, size: int, around: nn.Module | None = None, mirror: bool = False
     ) -> tuple[Tensor, float]:
-        """N × width, and the seconds for each photo."""
+        """What the encoder, or a module `around` it, gives: N × width. Also the seconds for each photo."""
 
         def image(row: int) -> Image.Image:
             return ImageOps.mirror(self.samples.image(row)) if mirror and row % 2 else self.samples.image(row)
 
-        images = Images(image, (encoder or network).spec.preprocessing.at(size))  # type: ignore[union-attr]
+        images = Images(image, encoder.spec.preprocessing.at(size))
         device, dtype, rows = self.rank.device, self.rank.dtype, np.arange(len(self.samples))
-        network.to(device)
+        network = (around or encoder).to(device)
         with progress_bar("Probing") as show:
             features, seconds = timed(lambda: embed(network, images, rows, device, dtype, show).float().cpu())
         return features, seconds / len(rows)
@@ -102,7 +102,6 @@ class _MiddleAndEnd(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self.encoder.network.lower(self.encoder.normalised(images)).float()
-        patches = tokens[:, self.encoder.network.body.num_prefix_tokens :]  # type: ignore[misc]
-        return torch.cat(
-            [nn.functional.layer_norm(patches, patches.shape[-1:]).mean(1), self.encoder(tokens)], 1
-        )
+        patches = tokens[:, self.encoder.network.body.num_prefix_tokens :]
+        middle = nn.functional.layer_norm(patches, patches.shape[-1:]).mean(1)
+        return torch.cat([middle, self.encoder(tokens)], 1)

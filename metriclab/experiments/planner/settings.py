@@ -10,10 +10,10 @@ from metriclab.experiments.overrides import key_of
 from metriclab.runs.config import Config, flatten, with_values
 
 LOSS = "normalized_softmax"
-_IF_AUTO = ("backbone.name", "backbone.train_blocks", "backbone.drop_tokens", "optimizer.lr")
-_IF_AUTO += ("data.image_size", "data.cache_tokens", "trainer.val_every", "optimizer.loss_lr")
-_UNLESS_SET = ("backbone.freeze_mlp", "data.train_size", "data.train_images", "data.augmentation.flip")
-_UNLESS_SET += ("head.fit_images", "trainer.max_steps")
+_IF_AUTO = {"backbone.name", "backbone.train_blocks", "backbone.drop_tokens", "optimizer.lr"}
+_IF_AUTO |= {"data.image_size", "data.cache_tokens", "trainer.val_every", "optimizer.loss_lr"}
+_UNLESS_SET = {"backbone.freeze_mlp", "data.train_size", "data.train_images", "data.augmentation.flip"}
+_UNLESS_SET |= {"head.fit_images", "trainer.max_steps"}
 _WITH_LOSS = ("batch_size", "per_class", "head.frozen")
 _METHOD = {"loss", "miner", "sampler", "memory", "distance", "module"}
 _USUAL = {"loss": "weighted_triplet", "miner": "all", "sampler": "class_balanced", "module": "default"}
