@@ -59,10 +59,11 @@ class Shortlist:
             self._try(SMALL[1], given)
             spare -= 1
         if "data.image_size" not in given.fixed and spare >= 4:
-            larger = self.probes.score_at(self.encoder, _LARGER)
-            slope = (larger - first.score) / math.log2(_LARGER / PROBE_SIZE)
+            size = _LARGER // first.patch * first.patch
+            larger = self.probes.score_at(self.encoder, size)
+            slope = (larger - first.score) / math.log2(size / PROBE_SIZE)
             given, spare = replace(given, size_gain=min(max(6 + 0.6 * slope, 6), 16)), spare - 2.2
-            self.findings.append(f"{first.name} scores {larger:.1f} at {_LARGER} px.")
+            self.findings.append(f"{first.name} scores {larger:.1f} at {size} px.")
         best = max(self.candidates, key=lambda candidate: candidate.score)
         hoped = replace(best, seconds=_BASE_COST * first.seconds, score=best.score + _BASE_GAIN, width=768)
         if others and spare >= _BASE_COST and best_recipe([best, hoped], given, seconds)[0].backbone == hoped:

@@ -127,10 +127,10 @@ class Planner:
         experiment, costs, limit, last_step_by = trial.experiment, trial.costs, self.clock.limit, None
         is_open, resolved = "trainer.max_steps" in self.names, experiment.resolved
         steps = (LEAST_STEPS if limit else steps) if is_open else resolved.max_steps
-        work = workload_of(experiment.data, experiment.settings, math.ceil(steps / resolved.val_every))
+        work = workload_of(experiment.data, experiment.settings, _validations(experiment, steps))
         if "trainer.val_every" in self.names:  # up to five, in a twenty-fifth of the time that is to spare
             spare = self._left() - costs.total(replace(work, validations=0), steps)
-            count = 0.04 * spare / max(costs.validation(work), 1e-9) if limit else 5
+            count = 0.04 * spare / max(costs.validation(work), 1e-9)
             work = replace(work, validations=int(min(max(count, 1), 5)))
         if limit and (least := self.clock.spent + costs.total(work, steps)) > _LATEST * limit:
             raise self._too_short(least)
@@ -182,6 +182,11 @@ class Planner:
             f"time_limit={self.config['time_limit']} is too short for this data, these settings and this "
             f"machine. The least that can be met is about time_limit={in_words(1.15 * least + 1)}."
         )
+
+
+def _validations(experiment: Experiment, steps: int) -> int:
+    is_auto = "trainer.val_every" in experiment.resolved.config["resolved"]
+    return min(5, steps) if is_auto else math.ceil(steps / experiment.resolved.val_every)
 
 
 def _described(values: dict[str, Any], trial: _Trial) -> list[str]:

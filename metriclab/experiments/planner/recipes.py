@@ -1,4 +1,4 @@
-"""Which recipe gains most in a given time. The coefficients were fitted on validation classes of seven data sets."""
+"""Which recipe gains most in a given time. The coefficients come from trials on validation classes."""
 
 import math
 from collections.abc import Iterator, Mapping

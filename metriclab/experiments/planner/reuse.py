@@ -24,9 +24,11 @@ from metriclab.storage import replacing
 from metriclab.training.ranks import Rank
 
 _FORMAT = 1
-# Under another split, the photos that were probed might be test photos.
-_DECIDE_THE_BACKBONE = ("choices.data", "data.root", "data.split_seed", "data.test_fraction", "time_limit")
+# Any other `data` setting may move photos into the test part, and no probe may have seen those.
+_KEEP_THE_TEST_PART = {"image_size", "train_size", "train_images", "resize", "augmentation", "transform"}
+_KEEP_THE_TEST_PART |= {"cache_features", "cache_tokens", "val_fraction", "fold"}
 _COST_NOTHING = ("seed", "loss", "miner", "optimizer", "scheduler", "code")  # next to the network's passes
+_HARDWARE = ("accelerator", "devices", "num_nodes", "workers")
 
 
 def plan_for(config: Config, began: float, rank: Rank) -> tuple[Plan, Source | None]:
@@ -90,10 +92,15 @@ def _inherited(config: Config, run: Path | None) -> dict[str, Any]:
 
 def _keys(config: Config) -> tuple[str, str]:
     """Jobs with the same first key share a backbone, and with the same second one the whole plan."""
-    settings = decisive(described(config))
-    data = [str(flatten(config).get(name)) for name in _DECIDE_THE_BACKBONE]
-    costs = {name: value for name, value in settings.items() if name.partition(".")[0] not in _COST_NOTHING}
-    whole = [data, costs] if config.get("time_limit") else [data, None]
+    config = described(config)
+    data = [
+        config.get("time_limit"),
+        {k: v for k, v in config["data"].items() if k not in _KEEP_THE_TEST_PART},
+    ]
+    whole = [data, sorted(open_settings(config)), config["data"].get("cache_tokens")]
+    if config.get("time_limit"):
+        whole += [config["trainer"].get(name) for name in _HARDWARE]
+        whole += [item for item in decisive(config).items() if item[0].partition(".")[0] not in _COST_NOTHING]
     first, second = (hashlib.sha256(json.dumps(each).encode()).hexdigest()[:16] for each in (data, whole))
     return first, second
 

@@ -45,12 +45,13 @@ def open_settings(config: Config) -> set[str]:
     if flat.get("backbone.frozen"):
         names -= {"backbone.train_blocks", "backbone.drop_tokens", "backbone.freeze_mlp", "head.frozen"}
         names -= {"data.cache_tokens", "optimizer.lr", "loss.scale", "head.fit_images", *_WITH_LOSS}
-        names -= set() if config.get("time_limit") else {"trainer.max_steps", "trainer.val_every"}
+        names -= set() if config.get("time_limit") else {"trainer.max_steps"}
     if flat.get("trainer.max_steps") == 0:
         names -= {"head.fit_images", "data.train_images", "data.train_size"}
-    if flat.get("trainer.max_epochs") or flat.get("trainer.max_time"):
-        names -= {"trainer.max_steps"}
-    if flat.get("trainer.val_check_interval") or flat.get("trainer.check_val_every_n_epoch"):
+    if flat.get("trainer.max_epochs"):  # epochs over a sample would be shorter than those asked for
+        names -= {"trainer.max_steps", "data.train_images"}
+    own_interval = flat.get("trainer.val_check_interval") or flat.get("trainer.check_val_every_n_epoch")
+    if own_interval or not config.get("time_limit"):
         names -= {"trainer.val_every"}
     return names
 

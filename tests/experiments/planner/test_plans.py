@@ -276,3 +276,20 @@ def test_a_limit_fills_the_time_with_vectors_too(machine, vectors, tmp_path, mon
     began = machine.time
     assert main(["train", *vectors, *CPU, "time_limit=10s", f"run_dir={tmp_path}"]) == 0
     assert 8.5 <= machine.time - began <= 10
+
+
+def test_jobs_with_other_test_photos_or_other_open_settings_plan_for_themselves(run, tmp_path, capsys):
+    run("a", "-m", "trainer.max_steps=2", "data.detect_catch_all=true,false", "backbone.frozen=true,false")
+    assert capsys.readouterr().err.count("Expected time") == 4
+    tuned = [RunFolder(path).config() for path in tmp_path.glob("a/*frozen=false*")]
+    assert [config["choices"]["loss"] for config in tuned] == ["normalized_softmax"] * 2
+
+
+def test_epochs_that_the_user_set_are_of_all_photos(run):
+    config = run("a", "time_limit=1m", "trainer.max_epochs=2").config()
+    assert not {"data.train_images", "trainer.max_steps"} & set(config["plan"])
+
+
+def test_a_transformer_is_probed_at_whole_patches(run, capsys):
+    run("a", "time_limit=10m", "backbone.name=vit_small_patch16_224.dino", "trainer.max_steps=1")
+    assert "at 160 px" in capsys.readouterr().err
