@@ -8,6 +8,9 @@ defaults:
 
 batch_size: 32
 per_class: 2
+backbone:
+  name: vit_base_patch14_reg4_dinov2.lvd142m  # in probes, registers gain 16 points on Cars and 2 on CUB
+  drop_tokens: 0.0
 data:
   image_size: 224
   cache_tokens: true

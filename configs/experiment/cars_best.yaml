@@ -6,13 +6,11 @@ defaults:
   - _self_
 
 backbone:
-  name: vit_base_patch14_reg4_dinov2.lvd142m  # untrained, registers nearly double the MAP@R on cars
-  train_blocks: 2  # more gain about a point, at three times the cost of a step
-  drop_tokens: 0.0
+  train_blocks: 2  # on DINOv2-small, four gain a point at three times the cost of a step
 head:
   fit_images: 1747
 loss:
-  scale: 8.0  # at 24 it loses four points
+  scale: 8.0  # on DINOv2-small, 24 loses four points
 optimizer:
   lr: 2.3e-5
 trainer:

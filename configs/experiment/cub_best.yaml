@@ -5,7 +5,14 @@ defaults:
   - override /data: cub
   - _self_
 
+batch_size: 16
 backbone:
-  name: vit_base_patch14_reg4_dinov2.lvd142m
-  train_blocks: 2
-  drop_tokens: 0.0
+  train_blocks: 8
+head:
+  fit_images: 1191
+loss:
+  scale: 7.9
+optimizer:
+  lr: 8.3e-6  # birds are close to the pretraining, so the weights should move little
+trainer:
+  max_steps: 298  # one epoch; four times as many gain about half a point
