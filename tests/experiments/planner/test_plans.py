@@ -281,7 +281,7 @@ def test_a_limit_fills_the_time_with_vectors_too(machine, vectors, tmp_path, mon
 def test_jobs_with_other_test_photos_or_other_open_settings_plan_for_themselves(run, tmp_path, capsys):
     run("a", "-m", "trainer.max_steps=2", "data.detect_catch_all=true,false", "backbone.frozen=true,false")
     assert capsys.readouterr().err.count("Expected time") == 4
-    tuned = [RunFolder(path).config() for path in tmp_path.glob("a/*frozen=false*")]
+    tuned = [RunFolder(path).config() for path in tmp_path.glob("a/*frozen=[fF]alse*")]
     assert [config["choices"]["loss"] for config in tuned] == ["normalized_softmax"] * 2
 
 
