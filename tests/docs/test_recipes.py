@@ -9,7 +9,6 @@ from metriclab.runs.config import flatten
 ROOTS = {"cub": "CUB_200_2011", "cars": "cars196", "sop": "sop", "inshop": "inshop"}
 RECIPES = [name for name in config_groups()["experiment"] if name.endswith(("_best", "_published"))]
 SMALL = ["backbone.pretrained=false", "data.image_size=28", "batch_size=8", "trainer.max_steps=2"]
-SMALL += ["keep_start=false"]
 STAND_INS = {
     "best": ["backbone=timm", "backbone.name=test_vit", "data.image_size=64", "data.train_size=32"],
     "published": ["backbone=tiny"],
@@ -25,7 +24,7 @@ def test_a_recipe_trains(name, workspace, train):
     data = name.partition("_")[0]
     run = train(*settings(name), *SMALL)
     config = run.config()
-    assert (config["choices"]["data"], run.metrics()["step"]) == (data, 2)
+    assert (config["choices"]["data"], run.curves()[-1]["step"]) == (data, 2)
     assert config["head"]["dim"] == 512
     assert run.metrics()["test"]["queries"] == (16 if data == "inshop" else 32)
     assert ("recall@40" in run.metrics()["test"]) == (data == "inshop")
@@ -38,7 +37,7 @@ def test_a_recipe_trains_with_class_based_mining(name, mining, workspace, train)
     run = train(
         *settings(name), *SMALL, *STAND_INS[kind], *["backbone.train_blocks=2"] * (kind == "best"), mining
     )
-    assert (run.config()["choices"]["sampler"], run.metrics()["step"]) == ("stochastic_class", 2)
+    assert (run.config()["choices"]["sampler"], run.curves()[-1]["step"]) == ("stochastic_class", 2)
     assert run.config()["sampler"]["_target_"].endswith("StochasticClassSampler")
 
 
