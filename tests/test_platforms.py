@@ -18,7 +18,7 @@ from PIL import Image
 
 import metriclab
 from metriclab.cli.main import main
-from metriclab.models.inputs import infer
+from metriclab.models.batches import infer
 from metriclab.reports.paths import without_folders
 from metriclab.storage import replacing
 

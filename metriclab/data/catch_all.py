@@ -9,7 +9,7 @@ import numpy as np
 
 from metriclab.data.samples import Samples, encode
 from metriclab.errors import unknown
-from metriclab.wording import keyword
+from metriclab.messages import keyword
 
 _NAMES = {
     *("unknown", "unk", "unidentified", "unlabeled", "unlabelled", "no label", "unassigned", "unsorted"),

@@ -13,7 +13,7 @@ from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.readers.listed_photos import mostly_missing
 from metriclab.data.samples import SPLITS, Samples
 from metriclab.errors import InputError, listed
-from metriclab.wording import counted, keyword, some
+from metriclab.messages import counted, keyword, some
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from PIL import Image
 from metriclab.cache.files import read_cached
 from metriclab.data.decoding import Box, open_image
 from metriclab.data.stamps import digest_of, stamp_of
-from metriclab.wording import keyword
+from metriclab.messages import keyword
 
 SPLITS = ("train", "val", "test", "query", "gallery")
 _SPELLINGS = {"training": "train", "testing": "test", "queries": "query"} | {name: name for name in SPLITS}

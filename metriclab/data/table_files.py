@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from metriclab.errors import InputError
-from metriclab.wording import keyword
+from metriclab.messages import keyword
 
 JSON_LINES, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", *JSON_LINES, *PARQUET)

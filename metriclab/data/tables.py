@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from metriclab.data.table_files import PARQUET, joined, number, read_sheet
 from metriclab.errors import InputError, unknown
-from metriclab.wording import keyword, some
+from metriclab.messages import keyword, some
 
 MAX_CELL = 1000  # characters; NumPy pads every cell of a column to the longest
 

@@ -16,7 +16,7 @@ from joblib import cpu_count, effective_n_jobs
 from threadpoolctl import ThreadpoolController
 
 from metriclab.errors import InputError
-from metriclab.ranges import is_whole
+from metriclab.range_checks import is_whole
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -11,8 +11,8 @@ import numpy as np
 from metriclab.data.cameras import wide_groups_note
 from metriclab.errors import InputError
 from metriclab.evaluation import metrics, probes
+from metriclab.evaluation.arrays import listed
 from metriclab.evaluation.given import Distance, Given
-from metriclab.evaluation.inputs import listed
 from metriclab.evaluation.neighbours import Search
 from metriclab.evaluation.pairs import true_accept_rates
 from metriclab.evaluation.ranking import Route, rank
@@ -20,7 +20,7 @@ from metriclab.evaluation.reranking import METHODS, Rerank
 from metriclab.evaluation.results import QueryScores
 from metriclab.evaluation.space import Metric, Space
 from metriclab.evaluation.task import Task
-from metriclab.ranges import is_number, require_choice, require_count, require_within
+from metriclab.range_checks import is_number, require_choice, require_count, require_within
 
 Comparison = Literal[Metric, "precomputed"]
 Extra = Literal["map", "mrr", "nmi", "knn", "forest"]

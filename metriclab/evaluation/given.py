@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from metriclab.errors import InputError
+from metriclab.evaluation.arrays import as_array, as_matrix, as_sides
 from metriclab.evaluation.blocks import blocks
-from metriclab.evaluation.inputs import as_array, as_matrix, as_sides
 from metriclab.evaluation.space import NEVER, Points
 
 Distance = Callable[[np.ndarray, np.ndarray], Any]

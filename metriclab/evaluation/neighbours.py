@@ -11,7 +11,7 @@ from metriclab.evaluation.blocks import blocks, thread_count
 from metriclab.evaluation.given import Given
 from metriclab.evaluation.space import NEVER, Metric, Points, Space
 from metriclab.evaluation.task import Groups
-from metriclab.ranges import require_choice, require_count
+from metriclab.range_checks import require_choice, require_count
 
 Search = Literal["auto", "faiss", "dense", "gpu"]
 Keep = Callable[[np.ndarray, np.ndarray], None]

@@ -18,9 +18,9 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
+from metriclab.evaluation.arrays import as_sides, gpu_of, refuse_rows
 from metriclab.evaluation.blocks import blocks, in_threads
-from metriclab.evaluation.inputs import as_sides, gpu_of, refuse_rows
-from metriclab.ranges import require_choice
+from metriclab.range_checks import require_choice
 
 Metric = Literal["cosine", "euclidean"]
 

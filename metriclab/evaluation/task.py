@@ -9,7 +9,7 @@ import numpy as np
 
 from metriclab.data.cameras import DISTRACTORS, JUNK, camera_name
 from metriclab.errors import InputError, unknown
-from metriclab.evaluation.inputs import encode, listed, refuse_rows
+from metriclab.evaluation.arrays import encode, listed, refuse_rows
 from metriclab.evaluation.space import Points
 
 Where = TypeVar("Where", bound=Points)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.features import FeatureCache
+from metriclab.models.batches import Images, Inputs, Vectors
 from metriclab.models.embedder import Embedder
-from metriclab.models.inputs import Images, Inputs, Vectors
+from metriclab.training.distributed import Rank
 from metriclab.training.health import require_usable_start
-from metriclab.training.ranks import Rank
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from metriclab.runs.config import Config, decisive
+from metriclab.runs.config import Config, hyperparameters
 
 # Libraries also lie outside the environment: after `pip install --user`, or in a cluster's modules.
 _INSTALLED = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|[\\/](site|dist)-packages[\\/]")
@@ -25,7 +25,7 @@ def with_code(config: Config) -> Config:
     """`config` with a digest of each of the user's modules that a `_target_` names, and that those import."""
     folders = [*sys.path, config["config_dir"] or ".", "."]
     code: dict[str, str] = {}
-    for target in re.findall(r"_target_': '([\w.]+)'", repr(decisive(described(config)))):
+    for target in re.findall(r"_target_': '([\w.]+)'", repr(hyperparameters(described(config)))):
         _add_modules(target, folders, code)
     if stale := [name for name, digest in code.items() if _digests.setdefault(name, digest) != digest]:
         for name in code:  # so that the code which runs is the code which is recorded

@@ -14,7 +14,7 @@ from metriclab.console import progress_bar
 from metriclab.data.catch_all import catch_all_labels, set_aside
 from metriclab.data.check import Check, check_samples
 from metriclab.data.copies import hashes
-from metriclab.data.holding_out import HoldOut
+from metriclab.data.holdout import HoldOut
 from metriclab.data.inspection import Progress
 from metriclab.data.samples import Samples, encode, sample_of
 from metriclab.data.splits import PARTS, Splits, split_samples
@@ -23,8 +23,8 @@ from metriclab.errors import InputError
 from metriclab.experiments.components import build
 from metriclab.experiments.resolve import image_size
 from metriclab.experiments.settings import Settings
+from metriclab.models.batches import Images, Inputs, Vectors
 from metriclab.models.datasets import Items, groups_of, labels_of
-from metriclab.models.inputs import Images, Inputs, Vectors
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
 from metriclab.runs.migrations import Format1HoldOut, keeps_format1_split

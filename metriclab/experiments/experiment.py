@@ -19,9 +19,9 @@ from metriclab.experiments.settings import Settings
 from metriclab.losses import Loss, as_loss
 from metriclab.mining import Miner, as_miner
 from metriclab.models.backbone import Backbone, blocks_of
+from metriclab.models.batches import infer
 from metriclab.models.embedder import Embedder, Encoder, LowerHalf
 from metriclab.models.heads import LinearHead
-from metriclab.models.inputs import infer
 from metriclab.models.own import OwnEncoder
 from metriclab.runs.model import inherit
 from metriclab.training.module import require_fixed_batch_norm

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from metriclab.cache.arrays import ArrayStore
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
+from metriclab.models.batches import Images, Inputs, Tokens
 from metriclab.models.embedder import Encoder, LowerHalf
-from metriclab.models.inputs import Images, Inputs, Tokens
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 REVISION = 2  # raise it with any change to decoding, resizing or pooling
 MODEST_BYTES = 4 * 10**9  # of tokens: so many are cached unasked, and can stay in memory if need be
@@ -93,9 +93,9 @@ class _Shelf:
         if self.store:
             self.known |= self.store.read(set(keys) - self.known.keys())
         lacking = {key: row for row, key in enumerate(keys) if key not in self.known}
-        if missing := sorted(set().union(*self.rank.everyone(set(lacking.values())))):
+        if missing := sorted(set().union(*self.rank.all_gather(set(lacking.values())))):
             size, source = self.bytes_each * len(missing), inputs()
-            stores = self.rank.first_does(lambda: bool(lacking) and self._has_room(size))
+            stores = self.rank.on_rank_zero(lambda: bool(lacking) and self._has_room(size))
             pieces = np.array_split(missing, 1 + size // _FILE_BYTES)
             for number, rows in enumerate(pieces, 1):
                 count = f" ({number} of {len(pieces)})" if len(pieces) > 1 else ""
@@ -105,10 +105,10 @@ class _Shelf:
         return [self.known[key] for key in keys]
 
     def _keep(self, keys: list[str], outputs: np.ndarray, stores: bool) -> None:
-        for edited in self.rank.everyone({old: new for old, new in self.decoded.items() if old != new}):
+        for edited in self.rank.all_gather({old: new for old, new in self.decoded.items() if old != new}):
             self.decoded.update(edited)
         self.known.update(zip(keys, outputs, strict=True))
-        if self.store and stores and self.rank.is_first:
+        if self.store and stores and self.rank.is_global_zero:
             filed = [self.decoded.get(key, key) for key in keys]  # nothing is ever looked up under ""
             stored = self.store.add(filed, outputs)
             self.known.update((key, stored[new]) for key, new in zip(keys, filed, strict=True) if new)

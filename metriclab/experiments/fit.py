@@ -7,12 +7,12 @@ from typing import Any
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
+from metriclab.allocator import memory_reused
 from metriclab.console import say
 from metriclab.experiments.caching import Cached
 from metriclab.experiments.lightning import datamodule_for, module_for, scheduler_for, trainer_for
 from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.start import starting_point
-from metriclab.heap import memory_reused
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.migrations import migrated_checkpoint
 from metriclab.training.best import Best, BestWeights, weights_of
@@ -36,11 +36,11 @@ def fit(
     """The best model on validation or, with no validation, the last."""
     experiment, rank, settings = cached.experiment, cached.rank, cached.experiment.settings.trainer
     curves, start = Curves(folder.curves_file, listeners), None
-    if saved := rank.first_does(lambda: _saved_state(cached, scorer, folder)):
+    if saved := rank.on_rank_zero(lambda: _saved_state(cached, scorer, folder)):
         say(f"Resuming after step {saved['global_step']}.")
     else:
         start = starting_point(cached, scorer)
-        if rank.is_first:
+        if rank.is_global_zero:
             curves.add(row := validation_row(0, start.scores))
             for logger in loggers:
                 logger.log_metrics({name: value for name, value in row.items() if name != "step"}, 0)

@@ -9,7 +9,7 @@ from metriclab.errors import InputError
 from metriclab.experiments.processes import is_launched
 from metriclab.experiments.settings import TrainerSettings
 from metriclab.models.precision import compute_dtype
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 
 def hardware_of(settings: TrainerSettings) -> tuple[str, torch.dtype]:

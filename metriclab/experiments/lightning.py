@@ -22,13 +22,13 @@ from metriclab.experiments.caching import Cached
 from metriclab.experiments.components import build, factory
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.scoring import Scorer
+from metriclab.models.batches import batch_size_for
 from metriclab.models.datasets import Labelled
 from metriclab.models.embedder import Embedder
-from metriclab.models.inputs import batch_size_for
 from metriclab.training.checkpoint import AtomicCheckpoints
 from metriclab.training.datamodule import MetricDataModule
+from metriclab.training.distributed import PRECISIONS, Rank
 from metriclab.training.module import MetricModule
-from metriclab.training.ranks import PRECISIONS, Rank
 
 _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 

@@ -18,10 +18,10 @@ from metriclab.experiments.dataset import sizes_of
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.features import version_of
 from metriclab.experiments.overrides import key_of
-from metriclab.runs.config import Config, decisive, differences, with_stored_defaults, with_values
+from metriclab.runs.config import Config, differences, hyperparameters, with_stored_defaults, with_values
 from metriclab.runs.folder import RunFolder
-from metriclab.runs.migrations import AS_FORMAT_1, as_read_then, keeps_format1_split
-from metriclab.training.ranks import Rank
+from metriclab.runs.migrations import AS_FORMAT_1, keeps_format1_split, with_stored_reading
+from metriclab.training.distributed import Rank
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pytorch-lightning", "numpy", "pillow")
 
@@ -65,22 +65,22 @@ def as_started(config: Config) -> Config:
                     key: again[group][key] for key in stored.get(group) or () if key in again[group]
                 }
             config = config | {key: again[key] for key in (*earlier, "choices") if key in again}
-    return as_read_then(with_stored_defaults(stored, config), folder.record())
+    return with_stored_reading(with_stored_defaults(stored, config), folder.record())
 
 
 @contextmanager
 def opened(experiment: Experiment, rank: Rank, asked: Config) -> Iterator[RunFolder]:
     """The folder, which the first rank holds for writing unless the run has finished there."""
     config, splits = described(experiment.resolved.config), experiment.data.splits
-    used, fingerprint = decisive(config), splits.fingerprint()
-    views = rank.everyone((used, fingerprint))
+    used, fingerprint = hyperparameters(config), splits.fingerprint()
+    views = rank.all_gather((used, fingerprint))
     if any(view != views[0] for view in views):
         raise InputError("The nodes differ in their settings or data. Give each the same of both.")
-    folder = RunFolder(rank.first_does(lambda: folder_for(config["run_dir"])))
+    folder = RunFolder(rank.on_rank_zero(lambda: folder_for(config["run_dir"])))
     config |= {"run_dir": str(folder.path), "release": __version__}
     with ExitStack() as held:
-        is_new = rank.first_does(lambda: _claim(folder, config, splits, fingerprint, held))
-        today = decisive(described(asked))
+        is_new = rank.on_rank_zero(lambda: _claim(folder, config, splits, fingerprint, held))
+        today = hyperparameters(described(asked))
         changed = (name for name in used if today.get(name) not in (used[name], "auto", None))
         if kept := ", ".join(f"{name}={used[name]}" for name in changed):
             say(f"Another release started this run, which keeps its settings: {kept}.")

@@ -13,7 +13,7 @@ from metriclab.experiments.settings import Auto, Settings, TrainerSettings
 from metriclab.models.backbone import Backbone
 from metriclab.runs.config import Config, flatten
 from metriclab.training.datamodule import batches_per_epoch
-from metriclab.training.ranks import PRECISIONS
+from metriclab.training.distributed import PRECISIONS
 
 T = TypeVar("T")
 EPOCHS = 8

@@ -30,11 +30,11 @@ from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
-from metriclab.runs.exporting import say_if_not_exportable
+from metriclab.runs.exporting import warn_if_not_exportable
 from metriclab.runs.folder import RunFolder
 from metriclab.training.best import weights_of
 from metriclab.training.curves import Listener
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 
 def run_experiment(
@@ -63,7 +63,7 @@ def run_experiment(
         return folder
 
     rank = join(settings.trainer)
-    console.quiet |= not rank.is_first
+    console.quiet |= not rank.is_global_zero
     with _explaining(), cache_lease(), quietly():
         plan, source = plan_for(settings.config, began, rank)
         if plan.values:
@@ -75,7 +75,7 @@ def run_experiment(
         if any(settings.trainer_arguments.values()):  # so that what Lightning refuses leaves no folder
             trainer_for(experiment, rank, Path())
         with opened(experiment, rank, asked=config) as folder:
-            if rank.first_does(lambda: folder.finished):
+            if rank.on_rank_zero(lambda: folder.finished):
                 say("This run has finished already.")
             else:
                 if plan.lines:
@@ -84,7 +84,7 @@ def run_experiment(
                     callbacks.append(Deadline(plan.last_step_by, folder))
                 with _explaining(folder):
                     _train(experiment, rank, folder, callbacks, listeners)
-            rank.everyone(None)  # no rank leaves before the results are written
+            rank.all_gather(None)  # no rank leaves before the results are written
     return folder
 
 
@@ -97,8 +97,8 @@ def _train(
 ) -> None:
     say_once("\n".join(experiment.data.notes))
     say(_plan(experiment, rank))
-    if rank.is_first and not experiment.is_built_in:
-        say_if_not_exportable(experiment.model, experiment.example)
+    if rank.is_global_zero and not experiment.is_built_in:
+        warn_if_not_exportable(experiment.model, experiment.example)
     model = experiment.model.to(rank.device)
     if experiment.settings.trainer.sync_batch_norm and model.encoder:
         from timm.layers import convert_sync_batchnorm  # Lightning's own drops timm's fused activations
@@ -106,14 +106,16 @@ def _train(
         model.encoder.network = convert_sync_batchnorm(model.encoder.network)
     cached = Cached(experiment, rank)
     scorer, start = Scorer(cached), weights_of(cached.network)
-    with loggers_for(experiment.resolved.config.get("logger") if rank.is_first else None, folder) as loggers:
+    with loggers_for(
+        experiment.resolved.config.get("logger") if rank.is_global_zero else None, folder
+    ) as loggers:
         try:
             best = fit(cached, scorer, folder, callbacks, loggers, listeners)
         except BaseException:
             cached.network.load_state_dict(start)  # the user's own network is the next try's baseline too
             raise
         scorer.finish(folder, scorer.keep(best, start))
-    if rank.is_first and not experiment.settings.trainer.keep_checkpoint:
+    if rank.is_global_zero and not experiment.settings.trainer.keep_checkpoint:
         folder.checkpoint.unlink(missing_ok=True)
 
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from metriclab.console import say
 from metriclab.experiments.caching import Cached
 from metriclab.experiments.components import build
+from metriclab.models.batches import infer
 from metriclab.models.embedder import Embedder, Head
-from metriclab.models.inputs import infer
 from metriclab.reports.intervals import over_classes
-from metriclab.reports.pictures import keep_pictures
+from metriclab.reports.pictures import save_pictures
 from metriclab.runs.folder import RunFolder, write_embeddings
 from metriclab.runs.model import save_model
 from metriclab.training.best import Best, Scores
-from metriclab.training.health import require_sound
-from metriclab.training.held_out import on_arrays
+from metriclab.training.evaluation_loop import on_arrays
+from metriclab.training.health import require_healthy
 
 
 class Scorer:
@@ -39,12 +39,12 @@ class Scorer:
     def embed(self, part: str, step: int) -> Tensor:
         """What the model gives now."""
         rows, title = np.arange(len(self.parts[part])), f"Embedding {part} images"
-        return require_sound(self.rank.embed(self.cached.network, self.inputs[part], rows, title), step)
+        return require_healthy(self.rank.embed(self.cached.network, self.inputs[part], rows, title), step)
 
     def validation(self, embeddings: Tensor, own_distance: bool = True) -> Scores:
         val = self.parts["val"]
         options = self._options(own_distance) | {"groups": val.groups, "cameras": val.cameras}
-        return self.rank.first_does(lambda: self.evaluator.retrieval(embeddings, val.labels, **options))
+        return self.rank.on_rank_zero(lambda: self.evaluator.retrieval(embeddings, val.labels, **options))
 
     def validation_of(self, head: nn.Module) -> Scores | None:
         """The scores of `head` on the untrained backbone, if there is a validation part."""
@@ -90,7 +90,7 @@ class Scorer:
             trained = {
                 part: self.embed(part, best.step) for part in self.untrained if part not in known
             } | known
-        self.rank.first_does(lambda: self._write(folder, best, trained))
+        self.rank.on_rank_zero(lambda: self._write(folder, best, trained))
 
     def _write(self, folder: RunFolder, best: Best, trained: dict[str, Tensor] | None) -> None:
         experiment = self.experiment
@@ -116,7 +116,7 @@ class Scorer:
         if experiment.data.source.image_size and arrays:
             shown = "test" if "test" in arrays else "val"
             gallery = (self.parts["gallery"], arrays["gallery"]) if "gallery" in arrays else (None, None)
-            keep_pictures(folder, self.parts[shown], arrays[shown], *gallery)
+            save_pictures(folder, self.parts[shown], arrays[shown], *gallery)
         folder.finish(metrics)  # last, since it marks the run as finished
 
     def _options(self, own_distance: bool) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from metriclab.models.backbone import Backbone
 from metriclab.models.heads import LinearHead
 from metriclab.models.own import OPTIONS, OwnBackbone
 from metriclab.models.precision import Precision
-from metriclab.ranges import require_count, require_within
+from metriclab.range_checks import require_count, require_within
 from metriclab.runs.config import Config
 
 Auto = Literal["auto"]

@@ -8,7 +8,7 @@ from metriclab.console import say
 from metriclab.data.samples import encode, sample_of
 from metriclab.experiments.caching import Cached
 from metriclab.experiments.scoring import Scorer
-from metriclab.mining.class_means import point_at_class_means
+from metriclab.mining.class_means import init_at_class_means
 from metriclab.models.heads import LinearHead
 from metriclab.training.best import Best, weights_of
 
@@ -46,11 +46,11 @@ def _fit_head(kind: LinearHead, cached: Cached, scorer: Scorer) -> None:
         head.load_state_dict(start[1])
         return (scorer.validation_of(head) or {})["map@r"]
 
-    starts = cached.rank.first_does(lambda: list(kind.starts(head, features, labels)))
+    starts = cached.rank.on_rank_zero(lambda: list(kind.starts(head, features, labels)))
     setting, state = starts[0]
     if len(starts) > 1 and "val" in experiment.data.parts:
         setting, state = max(starts, key=on_validation)
         say(f"Chosen on validation: {setting}.")
     head.load_state_dict(state)
     if proxies is not None:  # or the first steps would chase random ones
-        point_at_class_means(proxies, head(features.to(cached.rank.device)), labels)
+        init_at_class_means(proxies, head(features.to(cached.rank.device)), labels)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from metriclab.errors import InputError
 from metriclab.mining import AllMiner, Batch, Miner, as_miner
 from metriclab.mining.geometry import full_precision, unit_length
-from metriclab.ranges import require_count
+from metriclab.range_checks import require_count
 
 
 @dataclass(frozen=True)

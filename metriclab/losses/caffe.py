@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from metriclab.errors import InputError
 from metriclab.losses.base import require_classes
 from metriclab.mining.geometry import widen
-from metriclab.ranges import require_choice, require_within
+from metriclab.range_checks import require_choice, require_within
 
 Normalization = Literal["FULL", "VALID", "BATCH_SIZE", "NONE"]
 Norm = Literal["L1", "L2"]

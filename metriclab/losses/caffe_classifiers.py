@@ -13,7 +13,7 @@ from metriclab.losses import caffe
 from metriclab.losses.base import ClassLoss, Score
 from metriclab.losses.infogain_matrix import read_infogain_matrix
 from metriclab.mining import Batch
-from metriclab.ranges import require_choice, require_positive, require_within
+from metriclab.range_checks import require_choice, require_positive, require_within
 
 
 class LinearClassifier(ClassLoss):

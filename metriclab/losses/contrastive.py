@@ -3,7 +3,7 @@
 from metriclab.losses import caffe
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.ranges import require_positive
+from metriclab.range_checks import require_positive
 
 
 class ContrastiveLoss(PairLoss):

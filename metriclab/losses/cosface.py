@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from metriclab.losses.base import Score
 from metriclab.losses.normalized_softmax import NormalizedSoftmaxLoss
 from metriclab.mining import Batch
-from metriclab.ranges import require_within
+from metriclab.range_checks import require_within
 
 
 class CosFaceLoss(NormalizedSoftmaxLoss):

@@ -2,7 +2,7 @@
 
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.ranges import require_count, require_within
+from metriclab.range_checks import require_count, require_within
 
 
 class LMNNLoss(PairLoss):

@@ -5,7 +5,7 @@ from torch import nn
 
 from metriclab.losses.base import PairLoss, Score
 from metriclab.mining import Batch, Miner
-from metriclab.ranges import require_within
+from metriclab.range_checks import require_within
 
 
 class MarginLoss(PairLoss):

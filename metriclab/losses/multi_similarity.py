@@ -3,7 +3,7 @@
 from metriclab.losses.base import PairLoss, Score
 from metriclab.losses.log_sum_exp import soft_hinge
 from metriclab.mining import Batch, Miner
-from metriclab.ranges import require_positive, require_within
+from metriclab.range_checks import require_positive, require_within
 
 
 class MultiSimilarityLoss(PairLoss):

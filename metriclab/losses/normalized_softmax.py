@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from metriclab.losses.base import ClassLoss, Score
 from metriclab.mining import Batch
-from metriclab.ranges import require_positive
+from metriclab.range_checks import require_positive
 
 
 class NormalizedSoftmaxLoss(ClassLoss):

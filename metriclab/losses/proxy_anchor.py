@@ -5,7 +5,7 @@ import torch
 from metriclab.losses.base import ClassLoss, Score
 from metriclab.losses.log_sum_exp import soft_hinge
 from metriclab.mining import Batch, Pairs
-from metriclab.ranges import require_positive, require_within
+from metriclab.range_checks import require_positive, require_within
 
 
 class ProxyAnchorLoss(ClassLoss):

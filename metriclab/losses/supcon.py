@@ -3,7 +3,7 @@
 from metriclab.losses.base import PairLoss, Score
 from metriclab.losses.log_sum_exp import log_sum_exp
 from metriclab.mining import Batch, Miner
-from metriclab.ranges import require_positive
+from metriclab.range_checks import require_positive
 
 
 class SupConLoss(PairLoss):

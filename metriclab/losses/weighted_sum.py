@@ -9,7 +9,7 @@ from metriclab.errors import InputError
 from metriclab.losses.base import Loss, Score
 from metriclab.losses.foreign import as_loss
 from metriclab.mining import Batch, Miner
-from metriclab.ranges import require_choice, require_within
+from metriclab.range_checks import require_choice, require_within
 
 
 class WeightedSum(Loss):

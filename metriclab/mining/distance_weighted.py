@@ -7,7 +7,7 @@ from metriclab.mining.batch import Batch
 from metriclab.mining.geometry import affine
 from metriclab.mining.pairs import FAR
 from metriclab.mining.selection import ChosenTriplets, Selection
-from metriclab.ranges import require_positive, require_within
+from metriclab.range_checks import require_positive, require_within
 
 
 @dataclass

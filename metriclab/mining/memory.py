@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from metriclab.errors import InputError
 from metriclab.mining.batch import Batch, Past
 from metriclab.mining.distance import Distance
-from metriclab.ranges import require_count
+from metriclab.range_checks import require_count
 
 
 class CrossBatchMemory(nn.Module):

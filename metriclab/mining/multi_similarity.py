@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
 from metriclab.mining.selection import ChosenPairs, Selection
-from metriclab.ranges import require_within
+from metriclab.range_checks import require_within
 
 
 @dataclass

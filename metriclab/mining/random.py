@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
 from metriclab.mining.selection import ChosenTriplets, Selection
-from metriclab.ranges import require_count
+from metriclab.range_checks import require_count
 
 
 @dataclass

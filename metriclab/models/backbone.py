@@ -13,7 +13,7 @@ from metriclab.errors import InputError
 from metriclab.models.embedder import Encoder, EncoderSpec
 from metriclab.models.networks import NETWORKS, Expected, Library, Network, is_published
 from metriclab.models.pooling import Pooling
-from metriclab.ranges import require_count, require_within
+from metriclab.range_checks import require_count, require_within
 
 Resize = Literal["crop", "squash"]
 _HEADS = {"classif", "classifier", "fc", "head", "head_dist", "heads", "last_linear"}

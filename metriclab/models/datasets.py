@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, defa
 
 from metriclab.data.samples import encode
 from metriclab.errors import InputError
-from metriclab.models.inputs import Inputs
+from metriclab.models.batches import Inputs
 from metriclab.models.seeding import generators_restored, seed_generators
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from metriclab.heap import keep_small_blocks
+from metriclab.allocator import keep_small_blocks
 from metriclab.models import winograd
 
 _INFERENCE_PIXELS = 64 * 224**2  # in all; fewer would not repay preparing the filters

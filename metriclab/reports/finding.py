@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from metriclab.errors import InputError
 from metriclab.reports.paths import is_absolute, relative
-from metriclab.runs.config import Config, decisive
+from metriclab.runs.config import Config, hyperparameters
 from metriclab.runs.folder import RunFolder, read_json
 
 Scores = dict[str, Any]
@@ -49,7 +49,7 @@ class Run:
         ]
         settings = {
             name: value
-            for name, value in decisive(config).items()
+            for name, value in hyperparameters(config).items()
             if name in scoring or name.partition(".")[0] not in _APART
             if value != {}  # what a choice of `none` leaves
         }

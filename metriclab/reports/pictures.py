@@ -59,7 +59,7 @@ class Pictures:
     examples: list[Example]
 
 
-def keep_pictures(
+def save_pictures(
     folder: RunFolder,
     queries: Samples,
     query_embeddings: np.ndarray,
@@ -91,7 +91,7 @@ def keep_pictures(
 
 
 def read_pictures(folder: RunFolder) -> Pictures | None:
-    """What `keep_pictures` stored, or None for a run without pictures."""
+    """What `save_pictures` stored, or None for a run without pictures."""
     if not (path := folder.path / FILE).is_file():
         return None
     stored, examples = read_json(path, FORMAT), []

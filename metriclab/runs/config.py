@@ -37,13 +37,13 @@ def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def decisive(config: Config) -> dict[str, Any]:
+def hyperparameters(config: Config) -> dict[str, Any]:
     """The settings that decide what is learned and how it is scored."""
     derived = {name for name in config.get("resolved", ()) if name.rpartition(".")[2] in _DERIVED}
     return {
         name: "auto" if name in derived else value
         for name, value in flatten(config).items()
-        if value != {} and _decides(name)
+        if value != {} and _is_hyperparameter(name)
     }
 
 
@@ -60,14 +60,14 @@ def diff(old: dict[str, Any], new: dict[str, Any], excused: Iterable[str] = ()) 
 
 def differences(stored: Config, now: Config) -> list[str]:
     """What the user has changed since `stored` was written."""
-    return diff(decisive(stored), decisive(now), changed_by_release(stored, now))
+    return diff(hyperparameters(stored), hyperparameters(now), changed_by_release(stored, now))
 
 
 def changed_by_release(stored: Config, now: Config) -> set[str]:
     """The settings that differ although both commands ask the same of them: new ones, and new defaults."""
     if stored.get("release") == __version__:
         return set()
-    old, new = decisive(stored), decisive(now)
+    old, new = hyperparameters(stored), hyperparameters(now)
     overrides = set(stored.get("overrides", ())) ^ set(now["overrides"])
     retyped = {override.partition("=")[0].lstrip("+~").rpartition("@")[2] for override in overrides}
     if "experiment" in retyped:  # it may set anything
@@ -90,13 +90,13 @@ def with_stored_defaults(stored: Config, now: Config) -> Config:
 
     Classes are never taken from `stored`: the folder may be someone else's, and `_target_` runs code.
     """
-    old = decisive(stored)
+    old = hyperparameters(stored)
     changed = changed_by_release(stored, now) & old.keys()
     return with_values(now, {name: old[name] for name in changed if "_target_" not in f"{name}{old[name]}"})
 
 
 @cache
-def _decides(name: str) -> bool:
+def _is_hyperparameter(name: str) -> bool:
     return not _is_under(name, _INCIDENTAL) and set(name.split(".")).isdisjoint(NOTES)
 
 

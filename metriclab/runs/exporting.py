@@ -27,7 +27,7 @@ class Exported(NamedTuple):
     error: float  # the largest distance found between its embeddings and PyTorch's
 
 
-def say_if_not_exportable(model: Embedder, example: Tensor) -> None:
+def warn_if_not_exportable(model: Embedder, example: Tensor) -> None:
     """Tell the user now if `model`, which takes batches like `example`, could not be served once trained."""
     try:
         to_graph(model, example)

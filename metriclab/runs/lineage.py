@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.holding_out import Trained
+from metriclab.data.holdout import Trained
 from metriclab.data.npz import read_npz
 from metriclab.data.samples import Samples, encode
 from metriclab.runs.folder import RunFolder

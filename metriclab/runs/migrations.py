@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from metriclab.data.copies import connected, first_alike, hashes
-from metriclab.data.holding_out import HoldOut, Trained, block, group_names
+from metriclab.data.holdout import HoldOut, Trained, block, group_names
 from metriclab.data.samples import Samples, encode
-from metriclab.runs.config import Config, decisive, flatten
+from metriclab.runs.config import Config, flatten, hyperparameters
 
 # What runs of format 1 did, and new runs no longer do by default. A job added to their sweep does the same.
 AS_FORMAT_1 = {"keep_start": True, "data.revision": 1}
@@ -74,11 +74,11 @@ def migrated_terms(old: dict[str, str], today: dict[str, str]) -> dict[str, str]
         return old
     repeats = ["sampler."] if "sampler.lag" in new else []  # of the miner's settings
     unrecorded = (*AS_FORMAT_1, "code.", *repeats)
-    kept = decisive({name: value for name, value in new.items() if value != "{}"})
+    kept = hyperparameters({name: value for name, value in new.items() if value != "{}"})
     return kept | {name: value for name, value in today.items() if name.startswith(unrecorded)}
 
 
-def as_read_then(config: Config, record: dict[str, Any]) -> Config:
+def with_stored_reading(config: Config, record: dict[str, Any]) -> Config:
     """Format 1 took each folder for a class, even where its name recurs. Only a given depth still does."""
     if record["format"] == 1 and config["data"].get("label_depth", 0) is None:
         return config | {"data": config["data"] | {"label_depth": 99}}

@@ -11,8 +11,8 @@ from torch.nn.functional import normalize
 
 from metriclab.errors import InputError
 from metriclab.losses import Loss, NormalizedSoftmaxLoss, WeightedSum
-from metriclab.mining.class_means import point_at_class_means
-from metriclab.ranges import require_choice
+from metriclab.mining.class_means import init_at_class_means
+from metriclab.range_checks import require_choice
 from metriclab.samplers.class_balanced import filled
 
 Embed = Callable[[np.ndarray], Tensor]  # training rows to their embeddings, under the current model
@@ -102,7 +102,7 @@ class StochasticClassSampler:
         """The batch's rows and, when the bank is due, a second line of rows to embed and `observe`."""
         if self.last_chosen.max() < 0:  # signatures start at their class means, or would mine at random
             embeddings = self.embed(np.arange(len(self.labels)))
-            point_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
+            init_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
             self.bank = embeddings if self.features == "bank" else self.bank
         self.bank = self.bank.to(self.signatures.device)
         look = self.embed if self.features == "fresh" else lambda rows: self.bank[torch.from_numpy(rows)]

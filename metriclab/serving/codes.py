@@ -7,7 +7,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks
-from metriclab.ranges import require_choice, require_count
+from metriclab.range_checks import require_choice, require_count
 
 BITS = {"float32": 32, "int8": 8, "binary": 1}  # for each dimension
 _FITTED_ON = 20_000

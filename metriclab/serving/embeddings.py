@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclab.data.npz import read_npz, write_npz
 from metriclab.errors import InputError
-from metriclab.evaluation.inputs import as_matrix
+from metriclab.evaluation.arrays import as_matrix
 from metriclab.outputs import Kind, output_file
 
 EMBEDDINGS = Kind("a file from `metriclab embed`", rb"\Aembeddings labels paths model\b", (".npz",))

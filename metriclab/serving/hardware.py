@@ -11,7 +11,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.blocks import blocks
-from metriclab.ranges import require_choice
+from metriclab.range_checks import require_choice
 from metriclab.runs.stored import StoredModel
 from metriclab.serving.graphs import require_torch
 
@@ -64,7 +64,7 @@ def in_torch(model: "Model", inputs: Any, rows: np.ndarray) -> Iterator[tuple[sl
     network = model.network
     import torch
 
-    from metriclab.models.inputs import Images, Vectors, embed
+    from metriclab.models.batches import Images, Vectors, embed
 
     source = Images(inputs, model.preprocessing) if model.takes_photos else Vectors(torch.from_numpy(inputs))
     device, dtype = torch.device(model.device), getattr(torch, model.precision)

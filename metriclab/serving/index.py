@@ -13,7 +13,8 @@ import numpy as np
 
 from metriclab.data.decoding import Box
 from metriclab.errors import InputError
-from metriclab.ranges import require_count
+from metriclab.messages import counted
+from metriclab.range_checks import require_count
 from metriclab.serving import editing
 from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.index_file import IndexFile
@@ -23,7 +24,6 @@ from metriclab.serving.queries import embedded
 from metriclab.serving.rates import confidence_of
 from metriclab.serving.thresholds import FALSE_MATCH_RATE, Threshold
 from metriclab.serving.writing import Contents, rewrite, sole_writer
-from metriclab.wording import counted
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples

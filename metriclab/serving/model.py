@@ -14,7 +14,7 @@ from metriclab.console import progress_bar, say
 from metriclab.data.decoding import BrokenImage
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError, listed
-from metriclab.evaluation.inputs import as_array, refuse_rows
+from metriclab.evaluation.arrays import as_array, refuse_rows
 from metriclab.runs.runtime import as_batch
 from metriclab.runs.stored import NotExportable, StoredModel
 from metriclab.serving import hardware, int8

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.evaluation.inputs import as_array, refuse_rows
+from metriclab.evaluation.arrays import as_array, refuse_rows
 from metriclab.serving.embeddings import Embeddings, is_npz
 from metriclab.serving.model import Model
 from metriclab.serving.photos import Photo, as_photos

@@ -8,8 +8,8 @@ import numpy as np
 from metriclab.data.catch_all import catch_all_labels
 from metriclab.data.check import check_samples
 from metriclab.data.samples import Samples
+from metriclab.messages import counted
 from metriclab.runs.lineage import Lineage
-from metriclab.wording import counted
 
 
 def few(labels: np.ndarray) -> str:

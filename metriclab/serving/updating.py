@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
-from metriclab.ranges import require_count
+from metriclab.range_checks import require_count
 from metriclab.serving.clustering import EXACT_UP_TO
 from metriclab.serving.codes import Codec, checked_dim
 from metriclab.serving.costs import cost_in_words

@@ -14,7 +14,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
 from metriclab.storage import replacing, require_format
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 from metriclab.training.signals import HeldSignals
 from metriclab.training.steps import AfterStep, is_milestone
 
@@ -92,7 +92,7 @@ class LastCheckpoint(AfterStep, Checkpoint):
 
     def after_step(self, trainer: Trainer, module: Any, validated: bool) -> None:
         overdue = time.monotonic() - self.saved >= 60 * (self.minutes or 0)
-        signals, clocks = zip(*self.rank.everyone((self.signals.take(), overdue)), strict=True)
+        signals, clocks = zip(*self.rank.all_gather((self.signals.take(), overdue)), strict=True)
         stops = list(dict.fromkeys(number for received in signals for number in received))
         due = any(clocks) or validated or is_milestone(trainer, trainer.global_step)
         if (stops or (due and self.minutes is not None)) and (self.is_sound(trainer) or stops):

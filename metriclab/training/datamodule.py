@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 from metriclab.data.samples import encode
 from metriclab.errors import InputError
 from metriclab.models.datasets import Items, Labelled, groups_of, labels_of
-from metriclab.ranges import require_count
+from metriclab.range_checks import require_count
 from metriclab.samplers.class_balanced import ClassBalancedSampler
+from metriclab.training.distributed import Rank
 from metriclab.training.loader import BatchStream, Sampler, worker_options
-from metriclab.training.ranks import Rank
 
 
 class MetricDataModule(LightningDataModule):

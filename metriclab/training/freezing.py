@@ -5,7 +5,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 
 from metriclab.errors import InputError
-from metriclab.ranges import require_count
+from metriclab.range_checks import require_count
 
 
 class FreezeBackbone(Callback):

@@ -68,7 +68,7 @@ def _patience(trainer: Trainer) -> int:
     return min(PATIENCE, trainer.max_steps) if trainer.max_steps > 0 else PATIENCE
 
 
-def require_sound(embeddings: Tensor, step: int) -> Tensor:
+def require_healthy(embeddings: Tensor, step: int) -> Tensor:
     """Check what the model of `step` gives for a part of the data."""
     if not (embeddings.isfinite().all() and embeddings.any(1).all()):  # normalising an overflow gives zeros
         raise _not_finite("embeddings", step)

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from metriclab.errors import InputError
-from metriclab.models.inputs import Inputs
-from metriclab.ranges import require_count
-from metriclab.training.ranks import Rank
+from metriclab.models.batches import Inputs
+from metriclab.range_checks import require_count
+from metriclab.training.distributed import Rank
 from metriclab.training.signals import STOPS
 
 # From a batch's number to its rows. docs/extending.md lists what else a sampler may have.
@@ -69,7 +69,7 @@ class BatchStream:
             inputs, *others = (self._next_line(lines.shape[1]) for _ in lines)
             for rows, other in zip(lines[1:], others, strict=True):  # these are only shown to the sampler
                 self.observe(torch.from_numpy(rows), self.rank.infer(self.model, other))
-            own = self.chosen.pop(self.position)[0, self.rank.share(lines.shape[1])]
+            own = self.chosen.pop(self.position)[0, self.rank.shard(lines.shape[1])]
             self.rows, self.position = torch.from_numpy(own), self.position + 1
             self._seed(self.rank.index + 1)  # dropout differs by rank
             yield inputs, torch.from_numpy(self.labels[own])
@@ -157,7 +157,7 @@ class BatchStream:
             while number not in self.chosen:  # a DataLoader always asks ahead
                 yield None
             lines = self.chosen[number]
-            for slots in np.arange(lines.size).reshape(lines.shape)[:, self.rank.share(lines.shape[1])]:
+            for slots in np.arange(lines.size).reshape(lines.shape)[:, self.rank.shard(lines.shape[1])]:
                 for piece in np.array_split(slots, min(pieces, len(slots))) if pieces > 1 else [slots]:
                     yield lines.ravel()[piece], [(self.seed, number, slot, 1) for slot in piece.tolist()]
 

@@ -18,10 +18,10 @@ from metriclab.losses import as_loss
 from metriclab.mining import Batch, CrossBatchMemory, as_miner
 from metriclab.mining.distance import Distance
 from metriclab.mining.geometry import widen
-from metriclab.ranges import require_count, require_positive
-from metriclab.training.held_out import HeldOutEmbeddings
+from metriclab.range_checks import require_count, require_positive
+from metriclab.training.distributed import Rank
+from metriclab.training.evaluation_loop import HeldOutEmbeddings
 from metriclab.training.loader import BatchStream
-from metriclab.training.ranks import Rank
 from metriclab.training.steps import ends_step, is_logged
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-3)

@@ -8,7 +8,7 @@ import pytest
 
 from metriclab.cli.main import main
 from metriclab.experiments.fitting.csv_reader import CsvReader
-from metriclab.experiments.fitting.inputs import Columns
+from metriclab.experiments.fitting.rows import Columns
 
 ROWS = 120
 SMALL = ("--set", "n_estimators=10")

@@ -93,7 +93,7 @@ def test_a_run_goes_on_with_the_split_that_it_stored(monkeypatch):
     data = catalogue(range(100))
     first = train("run", *data)
     Path("run/metrics.json").unlink()
-    monkeypatch.setattr("metriclab.data.holding_out.SLACK", 0)  # as a later release might
+    monkeypatch.setattr("metriclab.data.holdout.SLACK", 0)  # as a later release might
     assert train("run", *data) == first
     assert train("other", *data)[1] != first[1]
 

@@ -22,10 +22,10 @@ from metriclab.experiments.features import FeatureCache
 from metriclab.experiments.resolve import Facts, resolve
 from metriclab.experiments.settings import Settings
 from metriclab.models.backbone import Backbone
+from metriclab.models.batches import Images
 from metriclab.models.embedder import LowerHalf
-from metriclab.models.inputs import Images
 from metriclab.runs.model import load_model
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 CPU = Rank(torch.device("cpu"))
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from metriclab.data.transforms import Preprocessing
-from metriclab.models import inputs, winograd
+from metriclab.models import batches, winograd
 from metriclab.models.backbone import Backbone
 from metriclab.models.shortcuts import Shortcuts
 
@@ -147,7 +147,7 @@ class Small(nn.Sequential):
 @pytest.fixture
 def two_threads(monkeypatch):
     monkeypatch.setattr("metriclab.models.shortcuts._INFERENCE_PIXELS", 0)
-    monkeypatch.setattr(inputs, "_BATCH_PIXELS", 3 * 17**2)
+    monkeypatch.setattr(batches, "_BATCH_PIXELS", 3 * 17**2)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -163,23 +163,23 @@ def test_a_network_in_training_is_left_as_it_was(two_threads):
     rows, reports = np.random.default_rng(0).permutation(31), []
     weights = {name: value.clone() for name, value in network.state_dict().items()}
     random = torch.get_rng_state()
-    found = inputs.embed(network, images, rows, torch.device("cpu"), progress=lambda *n: reports.append(n))
+    found = batches.embed(network, images, rows, torch.device("cpu"), progress=lambda *n: reports.append(n))
 
     assert network.training and not found.requires_grad and reports[-1] == (31, 31)
     assert torch.equal(random, torch.get_rng_state())
     torch.testing.assert_close(network.state_dict(), weights, atol=0, rtol=0)
-    torch.testing.assert_close(found, inputs.infer(network, images.load(rows), torch.float32))
-    assert torch.equal(found, inputs.embed(network, images, rows, torch.device("cpu")))
+    torch.testing.assert_close(found, batches.infer(network, images.load(rows), torch.float32))
+    assert torch.equal(found, batches.embed(network, images, rows, torch.device("cpu")))
 
     nn.init.normal_(network[1].weight, 0, 0.05)  # a training step later, nothing is stale
-    found = inputs.embed(network, images, rows, torch.device("cpu"))
-    torch.testing.assert_close(found, inputs.infer(network, images.load(rows), torch.float32))
+    found = batches.embed(network, images, rows, torch.device("cpu"))
+    torch.testing.assert_close(found, batches.infer(network, images.load(rows), torch.float32))
 
 
 def test_a_failure_restores_the_mode_and_the_threads(two_threads):
     network, images = Small(), inputs.Images(lambda row: noise(row if row < 20 else -1), Preprocessing(17))
     with pytest.raises(ValueError, match="negative"):
-        inputs.embed(network, images, np.arange(40), torch.device("cpu"))
+        batches.embed(network, images, np.arange(40), torch.device("cpu"))
     counts = [torch.get_num_threads()]
     later = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
     later.start()

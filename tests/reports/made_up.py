@@ -8,7 +8,7 @@ from PIL import Image
 
 from metriclab.data.samples import Samples
 from metriclab.evaluation import evaluate
-from metriclab.reports.pictures import keep_pictures
+from metriclab.reports.pictures import save_pictures
 from metriclab.runs.folder import RunFolder, write_embeddings
 
 USUAL_MINERS = {"contrastive": "all", "lmnn": "all", "weighted_triplet": "semi_hard"}
@@ -83,7 +83,7 @@ def photos(root, labels, groups=None, noise=0.6, seed=0):
 
 def whole_run(path, samples, embeddings, gallery=None, gallery_embeddings=None, **described):
     folder = start_run(path, **described, parts=("test", "gallery") if gallery else ("test",))
-    keep_pictures(folder, samples, embeddings, gallery, gallery_embeddings)
+    save_pictures(folder, samples, embeddings, gallery, gallery_embeddings)
     write_embeddings(folder.embeddings_file("test"), embeddings, samples)
     if gallery:
         write_embeddings(folder.embeddings_file("gallery"), gallery_embeddings, gallery)

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor
 from metriclab.errors import InputError
 from metriclab.evaluation import evaluate
 from metriclab.reports import colours
-from metriclab.reports.pictures import keep_pictures, read_pictures, retrieval_picture
+from metriclab.reports.pictures import read_pictures, retrieval_picture, save_pictures
 from tests.reports.made_up import photos, start_run
 
 LABELS = list("abcdef") * 8
@@ -26,7 +26,7 @@ def test_examples_agree_with_brute_force_and_the_evaluator(tmp_path, case):
     queries, embeddings = photos(tmp_path / "q", LABELS, groups.astype(str) if case == "groups" else None)
     gallery, searched = photos(tmp_path / "g", LABELS[:30], seed=1) if case == "gallery" else (None, None)
     folder = start_run(tmp_path / "run")
-    keep_pictures(folder, queries, embeddings, gallery, searched)
+    save_pictures(folder, queries, embeddings, gallery, searched)
 
     distances = np.linalg.norm(embeddings[:, None] - (embeddings if searched is None else searched), axis=2)
     if gallery is None:
@@ -55,7 +55,7 @@ def test_examples_agree_with_brute_force_and_the_evaluator(tmp_path, case):
 
 def test_three_photos_show_only_what_there_is_and_outlive_their_files(tmp_path):
     folder = start_run(tmp_path / "run")
-    keep_pictures(folder, *photos(tmp_path / "q", ["a", "a", "alone"]))
+    save_pictures(folder, *photos(tmp_path / "q", ["a", "a", "alone"]))
     shutil.rmtree(tmp_path / "q")
     examples = read_pictures(folder).examples
     assert sorted((row_of(example.query), len(example.neighbours)) for example in examples) == [

@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 
 from metriclab.cli.main import main
 from metriclab.errors import InputError, RunError
-from metriclab.models.inputs import Images
+from metriclab.models.batches import Images
 from metriclab.models.networks import TinyNetwork
 from metriclab.training.checkpoint import load_checkpoint
 from metriclab.training.module import MetricModule

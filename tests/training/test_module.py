@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from metriclab.models.inputs import Images
+from metriclab.models.batches import Images
 from metriclab.training.checkpoint import load_checkpoint
 from metriclab.training.module import MetricModule
 from tests.training.jobs import STATEFUL, TOKENS, assert_same_run, train, train_until

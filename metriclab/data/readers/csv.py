@@ -13,7 +13,7 @@ from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
 from metriclab.data.tables import Table, first_text, read_table
 from metriclab.errors import InputError, unknown
-from metriclab.wording import keyword
+from metriclab.messages import keyword
 
 BOX_COLUMNS = ("x0", "y0", "x1", "y1")
 _SIDE = r"[12]$|\b[ab]$|left|right"  # what tells the two columns of a pair apart

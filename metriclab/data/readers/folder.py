@@ -11,7 +11,7 @@ import numpy as np
 from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.data.samples import Samples, split_name
 from metriclab.errors import InputError, listed
-from metriclab.wording import keyword, some
+from metriclab.messages import keyword, some
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),

@@ -13,7 +13,7 @@ import numpy as np
 from metriclab.data.readers.folder import SUFFIXES
 from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.errors import InputError
-from metriclab.wording import some
+from metriclab.messages import some
 
 PROBES = 100  # rows, spread over the list, that stand for all of it
 _NEAR = 200  # folders

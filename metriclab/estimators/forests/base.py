@@ -15,9 +15,9 @@ from metriclab.errors import InputError
 from metriclab.estimators.forests.coding import Coding
 from metriclab.estimators.forests.growth import Grown, Objective, grow
 from metriclab.estimators.forests.splitting import Rules
-from metriclab.estimators.inputs import as_input_errors, draw_seed, training_data
+from metriclab.estimators.validation import as_input_errors, draw_seed, training_data
 from metriclab.estimators.workers import Workers
-from metriclab.ranges import is_whole, require_choice, require_count, require_positive, require_within
+from metriclab.range_checks import is_whole, require_choice, require_count, require_positive, require_within
 
 MOST_TREE_ROWS = 2**30  # nodes are numbered in 32 bits
 _TABLE: dict[str, Any] = {

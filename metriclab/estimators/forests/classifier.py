@@ -10,9 +10,9 @@ from sklearn.base import ClassifierMixin
 from metriclab.estimators.forests.base import AlternatingForest
 from metriclab.estimators.forests.shares import LeafCounts
 from metriclab.estimators.forests.weighting import SLOPES, Weighting
-from metriclab.estimators.inputs import number_classes
+from metriclab.estimators.validation import number_classes
 from metriclab.estimators.workers import Workers
-from metriclab.ranges import require_choice, require_positive
+from metriclab.range_checks import require_choice, require_positive
 
 
 class AlternatingDecisionForest(ClassifierMixin, AlternatingForest):

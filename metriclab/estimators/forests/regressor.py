@@ -10,10 +10,10 @@ from sklearn.utils.validation import check_array
 from metriclab.errors import InputError
 from metriclab.estimators.forests.base import AlternatingForest
 from metriclab.estimators.forests.stepping import Stepping
-from metriclab.estimators.inputs import as_input_errors
 from metriclab.estimators.outliers import outlying_targets
+from metriclab.estimators.validation import as_input_errors
 from metriclab.estimators.workers import Workers
-from metriclab.ranges import require_choice, require_positive
+from metriclab.range_checks import require_choice, require_positive
 
 
 class AlternatingRegressionForest(MultiOutputMixin, RegressorMixin, AlternatingForest):

@@ -11,15 +11,15 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclab.errors import InputError
-from metriclab.estimators.inputs import as_input_errors, draw_seed, number_classes, training_data
 from metriclab.estimators.lmnn.coordinates import Coordinates
 from metriclab.estimators.lmnn.objective import Objective
 from metriclab.estimators.lmnn.solver import Solver
 from metriclab.estimators.lmnn.survey import Survey
 from metriclab.estimators.lmnn.targets import find_targets
 from metriclab.estimators.outliers import outlying_rows
+from metriclab.estimators.validation import as_input_errors, draw_seed, number_classes, training_data
 from metriclab.estimators.workers import Workers, blas
-from metriclab.ranges import require_count, require_within
+from metriclab.range_checks import require_count, require_within
 
 _PRECISIONS = [np.float64, np.float32]
 

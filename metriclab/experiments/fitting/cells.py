@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from metriclab.wording import keyword, some
+from metriclab.messages import keyword, some
 
 # These are never a class. The others may be one, and mean "missing" only among numbers.
 NO_VALUE = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"}

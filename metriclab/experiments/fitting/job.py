@@ -15,10 +15,10 @@ from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingReg
 from metriclab.estimators.outliers import outlying_rows, outlying_targets
 from metriclab.experiments.fitting.cells import quoted, spelled_as
 from metriclab.experiments.fitting.csv_reader import CsvReader
-from metriclab.experiments.fitting.inputs import Columns, Rows, is_npz
 from metriclab.experiments.fitting.npz_reader import NpzReader
+from metriclab.experiments.fitting.rows import Columns, Rows, is_npz
 from metriclab.outputs import Kind, output_file
-from metriclab.ranges import require_choice, require_count
+from metriclab.range_checks import require_choice, require_count
 from metriclab.spreadsheets import write_csv
 from metriclab.storage import replacing
 

@@ -21,7 +21,7 @@ from metriclab.experiments.planner.situation import situation_of, workload_of
 from metriclab.experiments.planner.timing import measure
 from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 _AIM, _LATEST = 0.99, 1.05  # of the limit
 _SOFTMAX_CLASSES = range(10, 2000)  # with fewer or more, the normalized softmax has not been tried

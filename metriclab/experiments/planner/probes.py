@@ -17,10 +17,10 @@ from metriclab.evaluation import evaluate
 from metriclab.experiments.planner.clock import timed
 from metriclab.experiments.planner.recipes import PROBE_SIZE, Candidate
 from metriclab.models.backbone import blocks_of
+from metriclab.models.batches import Images, embed
 from metriclab.models.embedder import Encoder
 from metriclab.models.heads import WhiteningHead
-from metriclab.models.inputs import Images, embed
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 _PER_CLASS = 6
 

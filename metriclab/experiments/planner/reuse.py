@@ -16,12 +16,12 @@ from metriclab.experiments.planner.clock import Clock, seconds_of
 from metriclab.experiments.planner.plan import Planner
 from metriclab.experiments.planner.settings import Plan, open_settings, planned_in
 from metriclab.experiments.settings import DEFAULT_BACKBONE
-from metriclab.runs.config import Config, decisive, flatten
+from metriclab.runs.config import Config, flatten, hyperparameters
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.runs.migrations import keeps_format1_split
 from metriclab.runs.stored import StoredModel
 from metriclab.storage import replacing
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 _FORMAT = 1
 # Any other `data` setting may move photos into the test part, and no probe may have seen those.
@@ -57,7 +57,7 @@ def plan_for(config: Config, began: float, rank: Rank) -> tuple[Plan, Source | N
         sources.append(source)
         return made
 
-    return rank.first_does(plan), sources[0] if sources and rank.count == 1 else None
+    return rank.on_rank_zero(plan), sources[0] if sources and rank.count == 1 else None
 
 
 def backbone_for(config: Config) -> dict[str, Any]:
@@ -100,7 +100,9 @@ def _keys(config: Config) -> tuple[str, str]:
     whole = [data, sorted(open_settings(config)), config["data"].get("cache_tokens")]
     if config.get("time_limit"):
         whole += [config["trainer"].get(name) for name in _HARDWARE]
-        whole += [item for item in decisive(config).items() if item[0].partition(".")[0] not in _COST_NOTHING]
+        whole += [
+            item for item in hyperparameters(config).items() if item[0].partition(".")[0] not in _COST_NOTHING
+        ]
     first, second = (hashlib.sha256(json.dumps(each).encode()).hexdigest()[:16] for each in (data, whole))
     return first, second
 

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from metriclab.allocator import memory_reused
 from metriclab.data.samples import encode, sample_of
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.planner.clock import timed
 from metriclab.experiments.planner.costs import Costs
-from metriclab.heap import memory_reused
 from metriclab.mining import Batch
+from metriclab.models.batches import Images, Inputs, Tokens, Vectors, batch_size_for, embed
 from metriclab.models.embedder import Embedder, LowerHalf
-from metriclab.models.inputs import Images, Inputs, Tokens, Vectors, batch_size_for, embed
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
 
 _LIGHTNING = 1e-3  # seconds that the Trainer and its callbacks add to a step
 _EXPORT = 5.0  # seconds to export a network of the user's own, which is done before training and after

@@ -9,8 +9,8 @@ from optuna import Trial
 
 from metriclab.errors import InputError
 from metriclab.experiments.overrides import key_of, literal_path, parse, values_of
-from metriclab.ranges import is_number
-from metriclab.runs.config import Config, decisive, flatten
+from metriclab.range_checks import is_number
+from metriclab.runs.config import Config, flatten, hyperparameters
 
 # Searching these would pick the easiest validation, not the best model.
 _PROTOCOL = (
@@ -80,7 +80,7 @@ def space_of(config: Config, overrides: Sequence[str], ranges: dict[str, Any]) -
     for name in entries:
         if name in config["choices"]:
             raise InputError(f"{name} cannot be searched. To tune each choice, write -m {name}=a,b.")
-        if name in settings and (name not in decisive(config) or _is_protocol(name)):
+        if name in settings and (name not in hyperparameters(config) or _is_protocol(name)):
             raise InputError(f"{name} cannot be searched: it is no part of the model or of how it learns.")
     return {name: _read(name, entry, settings.get(name)) for name, entry in entries.items()}
 

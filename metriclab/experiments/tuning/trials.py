@@ -23,9 +23,9 @@ from metriclab.experiments.sweeps.folder import SweepFolder, explain
 from metriclab.experiments.sweeps.launching import saying_to
 from metriclab.experiments.tuning.pruning import Pruner, median_rule
 from metriclab.experiments.tuning.spaces import Range, Space
-from metriclab.ranges import require_within
+from metriclab.range_checks import require_within
 from metriclab.reports.naming import as_typed
-from metriclab.runs.config import Config, decisive, diff, flatten
+from metriclab.runs.config import Config, diff, flatten, hyperparameters
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.migrations import migrated_terms
 from metriclab.spreadsheets import write_csv
@@ -189,7 +189,7 @@ class Search:
         del config["score_test"]
         config["tune"] = {name: config["tune"][name] for name in ("folds", "lr_factor")}
         searched = {name: "searched" for name in ["optimizer.lr"] if self.searches_rate} | self.space
-        return {name: str(value) for name, value in (decisive(config) | searched).items()}
+        return {name: str(value) for name, value in (hyperparameters(config) | searched).items()}
 
     def _require_same(self, study: optuna.Study, terms: dict[str, str]) -> None:
         if "terms" not in study.user_attrs and "the data" in terms:

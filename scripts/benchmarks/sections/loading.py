@@ -13,7 +13,7 @@ from metriclab.data.check import check_samples
 from metriclab.data.readers.csv import read_csv
 from metriclab.data.readers.folder import read_folder
 from metriclab.data.transforms import Augmentation, Preprocessing
-from metriclab.models.inputs import Images
+from metriclab.models.batches import Images
 
 from ..harness import Bench, close
 from ..inputs import photos

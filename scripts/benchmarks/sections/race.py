@@ -16,8 +16,8 @@ from metriclab.data.samples import Samples, encode
 from metriclab.data.splits import split_samples
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
+from metriclab.models.batches import Images, Tokens, embed
 from metriclab.models.embedder import LowerHalf
-from metriclab.models.inputs import Images, Tokens, embed
 from metriclab.models.precision import compute_dtype
 
 from .. import peers

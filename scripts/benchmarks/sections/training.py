@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from joblib import cpu_count
 
+from metriclab.allocator import memory_reused
 from metriclab.console import console
 from metriclab.experiments.config import compose_config
 from metriclab.experiments.run import run_experiment
-from metriclab.heap import memory_reused
 from metriclab.models.precision import compute_dtype
 from metriclab.runs.folder import RunFolder
 from metriclab.samplers.class_balanced import ClassBalancedSampler

@@ -12,8 +12,8 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 from metriclab.errors import InputError
 from metriclab.mining.distance import Distance
 from metriclab.models.datasets import groups_of
-from metriclab.training.health import require_sound
-from metriclab.training.ranks import Rank
+from metriclab.training.distributed import Rank
+from metriclab.training.health import require_healthy
 
 
 class HeldOutEmbeddings:
@@ -44,11 +44,11 @@ class HeldOutEmbeddings:
         in_order = isinstance(sampler, SequentialSampler)
         if isinstance(sampler, DistributedSampler):
             # That sampler deals the rows out in turn, and pads the last round with repeats.
-            shares, names = zip(*rank.everyone((embeddings.cpu(), labels)), strict=True)
+            shares, names = zip(*rank.all_gather((embeddings.cpu(), labels)), strict=True)
             embeddings = torch.stack(shares, 1).flatten(0, 1)[: len(sampler.dataset)].to(rank.device)  # type: ignore[arg-type]
             labels = [label for turn in zip(*names, strict=True) for label in turn][: len(embeddings)]
             in_order = sampler.dataset is loader.dataset and not sampler.shuffle
-        self.scored = require_sound(embeddings, trainer.global_step).cpu()
+        self.scored = require_healthy(embeddings, trainer.global_step).cpu()
         columns = {}
         for name in ("groups", "cameras"):
             if (ids := groups_of(getattr(loader, "dataset", None), name)) is not None:
@@ -58,7 +58,7 @@ class HeldOutEmbeddings:
                     )
                 columns[name] = ids[: len(labels)]
         between = distance and on_arrays(distance, rank.device)
-        return rank.first_does(lambda: evaluate(embeddings, labels, distance=between, **columns))
+        return rank.on_rank_zero(lambda: evaluate(embeddings, labels, distance=between, **columns))
 
 
 def on_arrays(distance: Distance, device: torch.device) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

@@ -11,7 +11,7 @@ from torch import Tensor, distributed, nn
 
 from metriclab.console import progress_bar
 from metriclab.errors import InputError, RunError
-from metriclab.models.inputs import Inputs, embed, infer
+from metriclab.models.batches import Inputs, embed, infer
 
 T = TypeVar("T")
 PRECISIONS = {torch.float32: "32-true", torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}
@@ -33,24 +33,24 @@ class Rank:
         return cls(trainer.strategy.root_device, dtype, trainer.global_rank, trainer.world_size)
 
     @property
-    def is_first(self) -> bool:
+    def is_global_zero(self) -> bool:
         return self.index == 0
 
-    def share(self, length: int) -> slice:
+    def shard(self, length: int) -> slice:
         """The positions, out of `length`, that this rank works on. Shares are in rank order, unpadded."""
         return slice(length * self.index // self.count, length * (self.index + 1) // self.count)
 
-    def everyone(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Each rank's `value`."""
         values: list[Any] = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def first_does(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank alone. All ranks get its result, or its expected error."""
         outcome: list[Any] = [None]
-        if self.is_first:
+        if self.is_global_zero:
             try:
                 outcome = [action()]
             except (InputError, RunError) as error:
@@ -63,13 +63,13 @@ class Rank:
 
     def infer(self, network: nn.Module, inputs: Tensor) -> Tensor:
         """The network's output in evaluation mode for the global batch, of which `inputs` is a share."""
-        self._share_statistics(network)
+        self._broadcast_buffers(network)
         return self._joined(infer(network, inputs, self.dtype))
 
     def embed(self, network: nn.Module, inputs: Inputs, rows: np.ndarray, title: str | None = None) -> Tensor:
         """The network's output for all `rows`, on every rank, each having computed its share."""
-        self._share_statistics(network)
-        rows = rows[self.share(len(rows))]
+        self._broadcast_buffers(network)
+        rows = rows[self.shard(len(rows))]
         if not len(rows):
             return self._joined(None)
         with progress_bar(title) as progress:
@@ -78,10 +78,10 @@ class Rank:
     def _joined(self, own: Tensor | None) -> Tensor:
         if self.count == 1 and own is not None:
             return own
-        parts = self.everyone(own if own is None else own.cpu())
+        parts = self.all_gather(own if own is None else own.cpu())
         return torch.cat([part for part in parts if part is not None]).to(self.device)
 
-    def _share_statistics(self, network: nn.Module) -> None:
+    def _broadcast_buffers(self, network: nn.Module) -> None:
         """Unsynchronised BatchNorm statistics differ by rank, and the first rank's are those saved."""
         if self.count > 1:
             for buffer in network.buffers():
