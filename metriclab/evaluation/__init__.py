@@ -2,6 +2,8 @@
 
 from metriclab.evaluation.evaluator import Evaluator, evaluate
 from metriclab.evaluation.neighbours import nearest
+from metriclab.evaluation.reranking import RERANK_SETTINGS
 from metriclab.evaluation.results import QueryScores
+from metriclab.evaluation.retrieval_task import RetrievalTask
 
-__all__ = ["Evaluator", "QueryScores", "evaluate", "nearest"]
+__all__ = ["RERANK_SETTINGS", "Evaluator", "QueryScores", "RetrievalTask", "evaluate", "nearest"]

@@ -34,12 +34,14 @@ def as_matrix(values: Any, name: str, finite: bool = True) -> np.ndarray:
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(f"The {name} must have shape (items, dimensions), neither 0, not {matrix.shape}.")
     if finite and not np.isfinite([matrix.min(), matrix.max()]).all():
-        sound = np.isfinite(matrix).all(axis=1)
-        refuse_rows(~sound, f"of the {name} holds NaN or infinity", "Remove it, or check what produced it.")
+        finite_rows = np.isfinite(matrix).all(axis=1)
+        refuse_rows(
+            ~finite_rows, f"of the {name} holds NaN or infinity", "Remove it, or check what produced it."
+        )
     return matrix
 
 
-def as_sides(embeddings: Any, gallery: Any) -> dict[str, np.ndarray]:
+def as_queries_and_gallery(embeddings: Any, gallery: Any) -> dict[str, np.ndarray]:
     """The queries, and the gallery if there is one, under their names."""
     sides = {"embeddings": as_matrix(embeddings, "embeddings")}
     if gallery is not None:
@@ -53,11 +55,11 @@ def as_sides(embeddings: Any, gallery: Any) -> dict[str, np.ndarray]:
     return sides
 
 
-def listed(name: str, values: Any, example: object) -> tuple[Any, ...]:
+def distinct_values(name: str, values: Any, example: object) -> tuple[Any, ...]:
     """A setting's distinct `values`, in order."""
     with suppress(TypeError):
         if not isinstance(values, str):
-            return tuple(dict.fromkeys(map(_plain, values)))
+            return tuple(dict.fromkeys(map(_as_python, values)))
     raise InputError(f"{name} must be a list, such as {example}, not {values!r}.")
 
 
@@ -67,8 +69,8 @@ def refuse_rows(bad: np.ndarray, problem: str, advice: str) -> None:
         raise InputError(f"Row {bad.argmax()} {problem}{others}. {advice}")
 
 
-def encode(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarray:
-    """One code per value: its number in `book`, where new values are entered. A missing value gets −1.
+def encode(values: Any, name: str, rows: int, codebook: dict[Any, int]) -> np.ndarray:
+    """One code per value: its number in `codebook`, where new values are entered. A missing value gets −1.
 
     Values are compared as Python objects and never cast, so 2²⁴ + 1 is not 2²⁴ and "007" is not "7".
     """
@@ -77,22 +79,22 @@ def encode(values: Any, name: str, rows: int, book: dict[Any, int]) -> np.ndarra
     ordered = isinstance(values, Iterable) and not isinstance(values, str | bytes | Set | Mapping)
     if not ordered or getattr(values, "ndim", 1) != 1:
         raise InputError(f"The {name} must be a flat sequence with one value for each row.")
-    items = values.tolist() if hasattr(values, "tolist") else [_plain(item) for item in values]
+    items = values.tolist() if hasattr(values, "tolist") else [_as_python(item) for item in values]
     if len(items) != rows:
         raise InputError(f"There are {len(items):,} {name} for {rows:,} rows. Give one for each row.")
     try:
-        codes = {item: _enter(item, book) for item in dict.fromkeys(items)}
+        codes = {item: _code_of(item, codebook) for item in dict.fromkeys(items)}
     except TypeError as error:
         raise InputError(f"The {name} must be single values, such as numbers or text ({error}).") from error
     return np.array([codes[item] for item in items], np.int32)
 
 
-def _plain(item: Any) -> Any:
+def _as_python(item: Any) -> Any:
     # Tensors hash by identity, so a list of them would otherwise be all singletons.
     return item.tolist() if hasattr(item, "tolist") else item
 
 
-def _enter(item: Any, book: dict[Any, int]) -> int:
+def _code_of(item: Any, codebook: dict[Any, int]) -> int:
     # NaN and pandas' NA are the values that do not equal themselves.
     missing = item is None or (item == item) is not True or (isinstance(item, str) and not item.strip())
-    return -1 if missing else book.setdefault(item, len(book))
+    return -1 if missing else codebook.setdefault(item, len(codebook))

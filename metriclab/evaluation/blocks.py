@@ -27,9 +27,9 @@ def thread_count() -> int:
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`work` on each item. Each thread multiplies alone, so the steps between products are parallel too."""
+    """Call `work` on each item. BLAS gets one thread per call, so the steps between products overlap too."""
     items, threads = list(items), thread_count()
     if min(len(items), threads) < 2:
         return [work(item) for item in items]
-    with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, items))
+    with _blas().limit(limits=1), ThreadPoolExecutor(threads) as executor:
+        return list(executor.map(work, items))

@@ -12,8 +12,8 @@ from metriclab.evaluation.blocks import thread_count
 from metriclab.evaluation.neighbours import Search, nearest
 from metriclab.evaluation.task import Task
 
-_VOTERS = 3
-_MOST_SEEDED_CLUSTERS = 1000  # beyond this, k-means++ takes longer than the clustering
+_NEIGHBOURS = 3
+_MAX_KMEANS_PLUS_PLUS_CLUSTERS = 1000  # beyond this, k-means++ takes longer than the clustering
 
 
 def clustering_nmi(task: Task, seed: int) -> float:
@@ -22,9 +22,9 @@ def clustering_nmi(task: Task, seed: int) -> float:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.metrics import normalized_mutual_info_score
 
-    vectors, labels, _ = _pooled(task)
+    vectors, labels, _ = _queries_and_gallery(task)
     count = len(np.unique(labels))
-    start = "k-means++" if count <= _MOST_SEEDED_CLUSTERS else "random"
+    start = "k-means++" if count <= _MAX_KMEANS_PLUS_PLUS_CLUSTERS else "random"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # duplicates can leave clusters empty
         clusters = KMeans(count, init=start, n_init=1, random_state=seed).fit_predict(vectors)
@@ -32,31 +32,31 @@ def clustering_nmi(task: Task, seed: int) -> float:
 
 
 def knn_accuracy(task: Task, fraction: float, seed: int, route: Search) -> float:
-    """The accuracy of a vote among the three nearest fitted rows. The nearest wins a draw."""
-    vectors, labels, groups = _pooled(task)
-    fitted, scored = split_classes(labels, groups, fraction, seed)
-    _, rows = nearest(vectors[scored], vectors[fitted], _VOTERS, task.space.metric, route=route)
-    votes = labels[fitted][rows]
+    """The accuracy of a vote among the three nearest training rows. The nearest wins a tie."""
+    vectors, labels, groups = _queries_and_gallery(task)
+    train, test = split_classes(labels, groups, fraction, seed)
+    _, rows = nearest(vectors[test], vectors[train], _NEIGHBOURS, task.pairwise.metric, route=route)
+    votes = labels[train][rows]
     winners = (votes[:, :, None] == votes[:, None, :]).sum(axis=2).argmax(axis=1)
-    return float(np.mean(votes[np.arange(len(votes)), winners] == labels[scored]))
+    return float(np.mean(votes[np.arange(len(votes)), winners] == labels[test]))
 
 
 def forest_accuracy(task: Task, fraction: float, seed: int) -> float:
     """The accuracy of an alternating decision forest with its default settings."""
     from metriclab.estimators import AlternatingDecisionForest
 
-    vectors, labels, groups = _pooled(task)
-    fitted, scored = split_classes(labels, groups, fraction, seed)
+    vectors, labels, groups = _queries_and_gallery(task)
+    train, test = split_classes(labels, groups, fraction, seed)
     forest = AlternatingDecisionForest(n_jobs=thread_count(), random_state=seed)
-    return float(forest.fit(vectors[fitted], labels[fitted]).score(vectors[scored], labels[scored]))
+    return float(forest.fit(vectors[train], labels[train]).score(vectors[test], labels[test]))
 
 
 def split_classes(
     labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to fit, about `fraction` of each class's groups, and the rows to score.
+    """The training rows, about `fraction` of each class's groups, and the test rows.
 
-    A class keeps at least one group on each side. If it has only one, that is fitted.
+    A class keeps at least one group on each side. If it has only one, that is for training.
     """
     _, first_rows, group_of = np.unique(groups, return_index=True, return_inverse=True)
     width = np.int64(len(groups))
@@ -65,17 +65,21 @@ def split_classes(
     # One draw per group, so that a group with several labels tends to one side in all of them.
     order = np.lexsort((np.random.default_rng(seed).random(width)[units % width], classes))
     sizes = np.bincount(classes)[classes]
-    places = order.argsort() - classes.searchsorted(classes)
-    fitted = (places < np.maximum(np.minimum(np.rint(fraction * sizes), sizes - 1), 1))[unit_of]
-    scored = ~np.isin(groups, groups[fitted])
-    if not scored.any():
+    positions = order.argsort() - classes.searchsorted(classes)
+    train = (positions < np.maximum(np.minimum(np.rint(fraction * sizes), sizes - 1), 1))[unit_of]
+    test = ~np.isin(groups, groups[train])
+    if not test.any():
         raise InputError(
             "The probes have no row to score: every group is needed for fitting. Drop the groups."
         )
-    return np.flatnonzero(fitted), np.flatnonzero(scored)
+    return np.flatnonzero(train), np.flatnonzero(test)
 
 
-def _pooled(task: Task) -> tuple[np.ndarray, ...]:
-    ours = (task.space.queries, task.labels, task.groups.queries)
-    theirs = (task.space.gallery, task.gallery_labels, task.groups.gallery)
-    return ours if task.space.leave_one_out else tuple(map(np.concatenate, zip(ours, theirs, strict=True)))
+def _queries_and_gallery(task: Task) -> tuple[np.ndarray, ...]:
+    queries = (task.pairwise.queries, task.labels, task.groups.queries)
+    gallery = (task.pairwise.gallery, task.gallery_labels, task.groups.gallery)
+    return (
+        queries
+        if task.pairwise.leave_one_out
+        else tuple(map(np.concatenate, zip(queries, gallery, strict=True)))
+    )

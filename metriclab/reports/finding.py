@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from metriclab.errors import InputError
+from metriclab.evaluation import RERANK_SETTINGS
 from metriclab.reports.paths import is_absolute, relative
 from metriclab.runs.config import Config, hyperparameters
 from metriclab.runs.folder import RunFolder, read_json
@@ -16,7 +17,6 @@ from metriclab.runs.folder import RunFolder, read_json
 Scores = dict[str, Any]
 
 _RESULTS = ("step", "val", "test", "baseline")
-RERANKING = ("rerank", "k1", "k2", "lambda_value", "qe_k", "qe_alpha")
 _APART = ("seed", "score_test", "evaluator", "code")
 
 
@@ -45,7 +45,9 @@ class Run:
                 raise InputError(f"{path / name} is damaged: it has no '{missing[0]}'.")
         # Of the evaluator's settings, only these change a score; the others choose which are given.
         scoring = [
-            f"evaluator.{key}" for key in ("metric", *RERANKING) if config["evaluator"].get(key) is not None
+            f"evaluator.{key}"
+            for key in ("metric", *RERANK_SETTINGS)
+            if config["evaluator"].get(key) is not None
         ]
         settings = {
             name: value

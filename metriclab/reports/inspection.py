@@ -8,7 +8,7 @@ import numpy as np
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
-from metriclab.evaluation.task import Task
+from metriclab.evaluation import RetrievalTask
 from metriclab.reports.finding import Run
 from metriclab.reports.rankings import Rankings, task_of, without_junk
 from metriclab.runs.folder import RunFolder
@@ -51,29 +51,29 @@ def stored_embeddings(run: Run) -> list[Samples]:
     return sides
 
 
-def stored_task(run: Run) -> tuple[Task, np.ndarray] | None:
+def stored_task(run: Run) -> tuple[RetrievalTask, np.ndarray] | None:
     """The retrieval task behind the run's scores, and the paths of the rows that it searches."""
     if not (sides := stored_embeddings(run)):
         return None
     return task_of(sides[0], sides[1] if len(sides) > 1 else None), sides[-1].paths
 
 
-def pair_similarities(task: Task) -> tuple[np.ndarray, np.ndarray]:
+def pair_similarities(task: RetrievalTask) -> tuple[np.ndarray, np.ndarray]:
     """Cosines of random queries with right answers, and with wrong ones."""
-    random, space = np.random.default_rng(0), task.space
+    random = np.random.default_rng(0)
     queries = random.choice(np.flatnonzero(task.relevant), _PAIRS)
     labels, order = task.labels[queries], task.gallery_labels.argsort(kind="stable")
     first, last = (task.gallery_labels[order].searchsorted(labels, side) for side in ("left", "right"))
 
     def measure(rows: np.ndarray, right: bool) -> np.ndarray:
-        apart = ~task.groups.hides(queries, rows)
-        kept = apart & ((task.gallery_labels[rows] == labels) == right)
-        return space.scores(space.pair_distances(queries[kept], rows[kept]))
+        kept = (task.gallery_labels[rows] == labels) == right
+        scores = task.pair_scores(queries[kept], rows[kept])
+        return scores[~np.isnan(scores)]
 
     return measure(order[random.integers(first, last)], True), measure(random.choice(order, _PAIRS), False)
 
 
-def confusions(task: Task, count: int) -> tuple[list[Confusion], int]:
+def confusions(task: RetrievalTask, count: int) -> tuple[list[Confusion], int]:
     """The commonest mistakes of the nearest neighbour, and the number of queries that were ranked."""
     rankings = Rankings.of(task, 1, _PRODUCTS)
     labels, found = task.labels[rankings.queries], task.gallery_labels[rankings.neighbours[:, 0]]
@@ -84,7 +84,7 @@ def confusions(task: Task, count: int) -> tuple[list[Confusion], int]:
     return [Confusion(names[a], names[b], mistakes[a, b], sizes[a]) for a, b in worst], len(labels)
 
 
-def embedding_map(task: Task, paths: np.ndarray, count: int) -> list[MappedClass]:
+def embedding_map(task: RetrievalTask, paths: np.ndarray, count: int) -> list[MappedClass]:
     """t-SNE of up to `count` random classes of the searched rows. Classes of one row come last."""
     from sklearn.manifold import TSNE
 
@@ -94,7 +94,7 @@ def embedding_map(task: Task, paths: np.ndarray, count: int) -> list[MappedClass
         label: random.permutation(np.flatnonzero(task.gallery_labels == label))[: _POINTS // len(chosen)]
         for label in sorted(chosen, key=lambda label: task.classes[label])
     }
-    points = task.space.gallery[np.concatenate(list(members.values()))]
+    points = task.gallery[np.concatenate(list(members.values()))]
     if len(points) < 4:
         return []
     perplexity = min(30, (len(points) - 1) / 3)

@@ -82,7 +82,7 @@ def save_pictures(
     examples = []
     for kind, place in _choose(rankings.map_at_r, task.labels[rankings.queries]):
         query, rows = rankings.queries[place], [row for row in rankings.neighbours[place] if row >= 0]
-        distances = np.linalg.norm(task.space.gallery[rows] - task.space.queries[query], axis=1).tolist()
+        distances = np.linalg.norm(task.gallery[rows] - task.queries[query], axis=1).tolist()
         neighbours = [thumbnail(found, row, distance) for row, distance in zip(rows, distances, strict=True)]
         score, relevant = float(rankings.map_at_r[place]), int(task.relevant[query])
         examples.append(Example(kind, score, relevant, thumbnail(queries, query, 0.0), neighbours))

@@ -7,10 +7,7 @@ import numpy as np
 
 from metriclab.data.cameras import JUNK
 from metriclab.data.samples import Samples, sample_of
-from metriclab.evaluation.metrics import Hits, map_at_r
-from metriclab.evaluation.neighbours import search
-from metriclab.evaluation.space import NEVER, Space
-from metriclab.evaluation.task import Task
+from metriclab.evaluation import RetrievalTask
 
 _FEWEST_QUERIES = 200
 _PER_TURN = 10  # queries of a class, so that each class in the sample can be judged
@@ -26,31 +23,22 @@ class Rankings:
     map_at_r: np.ndarray
 
     @classmethod
-    def of(cls, task: Task, depth: int, products: float) -> Self:
+    def of(cls, task: RetrievalTask, depth: int, products: float) -> Self:
         """Rank as many of the scored queries as about `products` multiplications allow."""
-        space, (size, width) = task.space, task.space.gallery.shape
+        size, width = task.gallery.shape
         scored = np.flatnonzero(task.relevant)
         count = max(_FEWEST_QUERIES, int(products / size / (width + _SORTING)))
         queries = np.random.default_rng(0).permutation(
             scored[sample_of(task.labels[scored], count, _PER_TURN)]
         )
-        depth = min(depth, size)
-        neighbours, scores = np.empty((len(task.labels), depth), np.int64), np.empty(len(task.labels))
-
-        def keep(block: np.ndarray, keys: np.ndarray) -> None:
-            rows = np.where(keys == NEVER, -1, keys & space.row_mask)
-            owner, place = np.nonzero((task.gallery_labels[rows] == task.labels[block, None]) & (rows >= 0))
-            neighbours[block] = rows[:, :depth]
-            scores[block] = map_at_r(Hits(task.relevant[block], owner, place + 1))
-
-        search(space, task.groups, queries, max(depth, int(task.relevant[queries].max())), "dense", keep)
-        return cls(queries, neighbours[queries], scores[queries])
+        return cls(queries, *task.rank(queries, depth))
 
 
-def task_of(queries: Samples, gallery: Samples | None) -> Task:
+def task_of(queries: Samples, gallery: Samples | None) -> RetrievalTask:
     """The task of ranking by cosine, as a search does. The samples' `vectors` are their embeddings."""
-    space = Space.of(unit(queries), unit(gallery) if gallery else None, "cosine")
-    return Task.of(space, **protocol_of(queries, gallery))
+    return RetrievalTask(
+        unit(queries), gallery=unit(gallery) if gallery else None, **protocol_of(queries, gallery)
+    )
 
 
 def protocol_of(queries: Samples, gallery: Samples | None) -> dict[str, Any]:

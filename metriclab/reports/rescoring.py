@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from metriclab.errors import InputError, unknown
-from metriclab.evaluation import evaluate
-from metriclab.reports.finding import RERANKING, Run, fractions
+from metriclab.evaluation import RERANK_SETTINGS, evaluate
+from metriclab.reports.finding import Run, fractions
 from metriclab.reports.inspection import stored_embeddings
 from metriclab.reports.rankings import protocol_of
 
@@ -51,7 +51,7 @@ def _rescored(run: Run, missing: Sequence[str]) -> Run:
     if not settings or run.config.get("distance") or not (sides := stored_embeddings(run)):
         return run
     queries, gallery = sides[0], sides[1] if len(sides) > 1 else None
-    keys = _KEPT + RERANKING * any(key.startswith("reranked_") for key in missing)
+    keys = _KEPT + RERANK_SETTINGS * any(key.startswith("reranked_") for key in missing)
     kept = {key: value for key, value in run.config["evaluator"].items() if key in keys}
     given: dict[str, Any] = protocol_of(queries, gallery) | {"gallery": gallery.vectors if gallery else None}
     scores = evaluate(queries.vectors, **given, **kept, **settings)

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from metriclab.evaluation import neighbours, pairs, ranking
+from metriclab.evaluation import neighbours, ranking, verification
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make a few hundred rows span many tiles, blocks and threads, with ragged edges."""
     monkeypatch.setattr(ranking, "_TILE", 97)
-    monkeypatch.setattr(pairs, "_TILE", 53)
+    monkeypatch.setattr(verification, "_TILE", 53)
     monkeypatch.setattr(neighbours, "_LISTED_KEYS", 2**14)
     monkeypatch.setattr(neighbours, "_GPU_KEYS", 2**16)
     monkeypatch.setattr("metriclab.evaluation.blocks.thread_count", lambda: 3)

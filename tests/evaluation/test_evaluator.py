@@ -167,7 +167,7 @@ def test_no_route_holds_the_distance_matrix(clusters, route, classes, small_bloc
     assert peak < 3000**2  # under a byte a pair
 
 
-def spoiled(value):
+def vectors_with(value):
     vectors = FOUR.copy()
     vectors[2] = value
     return vectors
@@ -176,12 +176,12 @@ def spoiled(value):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"embeddings": spoiled([np.nan, 1])}, "Row 2 of the embeddings holds NaN"),
+        ({"embeddings": vectors_with([np.nan, 1])}, "Row 2 of the embeddings holds NaN"),
         (
-            {"gallery": spoiled([1, -np.inf]), "gallery_labels": [0] * 4},
+            {"gallery": vectors_with([1, -np.inf]), "gallery_labels": [0] * 4},
             "Row 2 of the gallery holds NaN or inf",
         ),
-        ({"embeddings": spoiled(0)}, "Row 2 of the embeddings is all zeros"),
+        ({"embeddings": vectors_with(0)}, "Row 2 of the embeddings is all zeros"),
         ({"embeddings": np.ones((4, 3))}, "All embeddings are identical"),
         ({"embeddings": np.zeros((4, 3)), "metric": "euclidean"}, "All embeddings are identical"),
         ({"embeddings": FOUR[:, 0]}, r"shape \(items, dimensions\)"),
@@ -212,7 +212,7 @@ def spoiled(value):
         *[({"fars": [far]}, "false-accept rate") for far in (1, -0.1, np.nan, "0.1")],
         ({"fars": [0.1], "labels": [0] * 4}, "pairs with different labels"),
         ({"bootstrap": 10**9}, "at most 100,000"),
-        *[({"probe_fraction": share}, "between 0 and 1") for share in (1, "half")],
+        *[({"probe_fraction": fraction}, "between 0 and 1") for fraction in (1, "half")],
         ({"seed": -1}, "at least 0"),
     ],
 )

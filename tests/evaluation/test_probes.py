@@ -18,7 +18,7 @@ def test_fitted_scores_are_perfect_on_clear_classes_and_chance_on_noise(clusters
     assert all(shuffled[name] < 0.25 for name in FITTED)
 
 
-def test_a_gallery_is_pooled_with_its_queries_and_the_seed_decides(clusters):
+def test_a_gallery_is_combined_with_its_queries_and_the_seed_decides(clusters):
     vectors, labels = clusters(classes=8, noise=1.5)
     whole = evaluate(vectors, labels, extras=EXTRAS)
     parted = evaluate(vectors[:100], labels[:100], vectors[100:], labels[100:], extras=EXTRAS)

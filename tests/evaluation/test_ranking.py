@@ -9,11 +9,11 @@ import torch
 from scipy.spatial.distance import cdist
 
 from metriclab.errors import InputError
-from metriclab.evaluation import Evaluator, evaluate, nearest, neighbours, ranking, tally
+from metriclab.evaluation import Evaluator, evaluate, nearest, neighbours, rank_counting, ranking
 
 KS = (1, 3, 10)
 METRICS = ["cosine", "euclidean"]
-ROUTES = ["faiss", "dense", "tiled", "one-way", "listed", "torch"]
+ROUTES = ["faiss", "dense", "tiled", "one-way", "shortlists", "torch"]
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -48,11 +48,11 @@ def plain_loop(
 @pytest.fixture
 def route(request, monkeypatch):
     """Also the tiled route without its symmetry and with shortlists, and the GPU's code on the CPU."""
-    monkeypatch.setattr(ranking, "_worth_listing", lambda *_: request.param == "listed")
+    monkeypatch.setattr(ranking, "_worth_shortlisting", lambda *_: request.param == "shortlists")
     monkeypatch.setattr(neighbours, "_default_gpu", lambda: "cpu")
     if request.param == "one-way":
-        monkeypatch.setattr(ranking, "_HELD_BARS", 0)
-    return {"one-way": "tiled", "listed": "tiled", "torch": "gpu"}.get(request.param, request.param)
+        monkeypatch.setattr(ranking, "_MAX_POSITIVE_KEYS", 0)
+    return {"one-way": "tiled", "shortlists": "tiled", "torch": "gpu"}.get(request.param, request.param)
 
 
 def awkward(kind, metric, seed=0):
@@ -121,17 +121,17 @@ def test_galleries_groups_and_whole_rankings_match_a_plain_loop(setup, extras, m
     assert_matches_plain_loop(metric, route, extras, *data)
 
 
-@pytest.mark.parametrize("route", ["faiss", "tiled", "one-way", "listed", "torch"], indirect=True)
+@pytest.mark.parametrize("route", ["faiss", "tiled", "one-way", "shortlists", "torch"], indirect=True)
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(
     ("spread", "offset"), [(1e-2, 0), (1e-4, 0), (1e-6, 0), (0.1, 3), (0.1, 1e3), (1, 1e5)]
 )
 def test_routes_agree_bit_for_bit_on_near_ties(spread, offset, metric, route, monkeypatch):
-    monkeypatch.setattr(tally, "_MEASURE_COST", 0)
+    monkeypatch.setattr(rank_counting, "_MEASURE_COST", 0)
     random = np.random.default_rng(2)
-    knots = random.integers(30, size=600)
-    vectors = random.normal(size=(30, 200))[knots] + spread * random.normal(size=(600, 200)) + offset
-    labels = knots * 3 + random.integers(3, size=600)
+    centres = random.integers(30, size=600)
+    vectors = random.normal(size=(30, 200))[centres] + spread * random.normal(size=(600, 200)) + offset
+    labels = centres * 3 + random.integers(3, size=600)
     expected = evaluate(vectors, labels, metric=metric, route="dense", per_query=True)
     assert evaluate(vectors, labels, metric=metric, route=route, per_query=True) == expected
 
@@ -139,16 +139,18 @@ def test_routes_agree_bit_for_bit_on_near_ties(spread, offset, metric, route, mo
 @pytest.mark.parametrize(
     ("route", "offset"), [("faiss", 0), ("one-way", 0), ("tiled", 0), ("tiled", 200)], indirect=["route"]
 )
-def test_fast_routes_settle_ordinary_data_without_the_dense_search(route, offset, monkeypatch):
+def test_fast_routes_rank_ordinary_data_without_the_dense_search(route, offset, monkeypatch):
     left = []
-    monkeypatch.setattr(neighbours, "_search_dense", lambda space, groups, queries, *_: left.extend(queries))
+    monkeypatch.setattr(
+        neighbours, "_search_dense", lambda pairwise, groups, queries, *_: left.extend(queries)
+    )
     vectors, labels = awkward("sorted", "cosine")
     assert evaluate(vectors + offset, labels, route=route)["map@r"] > 0.3
     assert left == []
 
 
 @pytest.mark.parametrize("order", [np.arange(1200) % 24, np.arange(1200) // 50], ids=["cycled", "sorted"])
-def test_shortlists_settle_nearly_all_of_middling_classes_in_any_order(order, monkeypatch):
+def test_shortlists_rank_nearly_all_of_medium_classes_in_any_order(order, monkeypatch):
     random = np.random.default_rng(3)
     vectors = random.normal(size=(24, 32))[order] + 1.5 * random.normal(size=(1200, 32))
     expected = evaluate(vectors, order, route="dense", per_query=True)
@@ -211,7 +213,7 @@ def test_the_faiss_route_hands_nothing_to_another_search(kind, extras, monkeypat
     data = awkward(kind, "cosine")
     expected = evaluate(*data, extras=extras, route="dense", per_query=True)
     monkeypatch.setattr(neighbours, "_search_dense", None)
-    monkeypatch.setattr(ranking, "_TILED_FROM", 0)
+    monkeypatch.setattr(ranking, "_MIN_TILED_PAIRS", 0)
     monkeypatch.setattr(ranking, "_count_in_tiles", None)
     assert evaluate(*data, extras=extras, route="faiss", per_query=True) == expected
 

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 from metriclab import evaluate
 from metriclab.errors import InputError
-from metriclab.evaluation import Evaluator, pool, reranking
+from metriclab.evaluation import Evaluator, knn_graph, reranking
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 METHODS = ["k_reciprocal", "query_expansion"]
@@ -16,9 +16,9 @@ QUERIES = 40
 
 
 @pytest.fixture(autouse=True)
-def small_pool(monkeypatch):
-    monkeypatch.setattr(pool, "_PAIRS", 2**13)
-    monkeypatch.setattr(reranking, "_CACHED", 2**10)
+def small_reranking_blocks(monkeypatch):
+    monkeypatch.setattr(knn_graph, "_PAIRS", 2**13)
+    monkeypatch.setattr(reranking, "_CACHE_BLOCK", 2**10)
 
 
 @pytest.fixture

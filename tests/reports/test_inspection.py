@@ -3,14 +3,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from metriclab.evaluation.space import Space
-from metriclab.evaluation.task import Task
+from metriclab.evaluation import RetrievalTask
 from metriclab.reports.inspection import confusions, embedding_map, pair_similarities
 from metriclab.reports.rankings import Rankings
 
 
 def task_of(embeddings, labels, groups=None, metric="cosine"):
-    return Task.of(Space.of(np.asarray(embeddings, np.float32), None, metric), labels, None, groups, None)
+    return RetrievalTask(np.asarray(embeddings, np.float32), labels, metric=metric, groups=groups)
 
 
 def test_confusions_match_brute_force():

@@ -1,4 +1,4 @@
-"""Distances that the caller gives, as a matrix or as a function. They are ranked as they are, unrounded."""
+"""The user's own distances, precomputed or as a function. They are ranked as they are, unrounded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.evaluation.arrays import as_array, as_matrix, as_sides
+from metriclab.evaluation.arrays import as_array, as_matrix, as_queries_and_gallery
 from metriclab.evaluation.blocks import blocks
-from metriclab.evaluation.space import NEVER, Points
+from metriclab.evaluation.distances import EXCLUDED, PairwiseDistances
 
 Distance = Callable[[np.ndarray, np.ndarray], Any]
 
@@ -18,8 +18,8 @@ _BROADCAST = 2**22  # queries × rows × dimensions in one call, since a functio
 
 
 @dataclass(frozen=True)
-class Given(Points):
-    """Queries and gallery with the function that compares them. Those of a matrix are its row numbers."""
+class CustomDistances(PairwiseDistances):
+    """Queries and a gallery, compared by a function. For a precomputed matrix they are its indices."""
 
     distance: Distance
     all_pairs: bool = True  # whether it also compares queries with queries, and the gallery with itself
@@ -28,7 +28,7 @@ class Given(Points):
     def of_function(cls, distance: Distance, embeddings: Any, gallery: Any) -> Self:
         if not callable(distance):
             raise InputError(f"distance must be a function of queries and gallery rows, not {distance!r}.")
-        sides = list(as_sides(embeddings, gallery).values())
+        sides = list(as_queries_and_gallery(embeddings, gallery).values())
         # A view, so that a gallery that is the same array does not stand for leave-one-out.
         return cls(sides[0], sides[0] if gallery is None else sides[1].view(), distance)
 
@@ -38,10 +38,10 @@ class Given(Points):
         matrix = as_matrix(distances, "distances", finite=False)
         queries, gallery = (np.arange(length)[:, None] for length in matrix.shape)
 
-        def read(down: np.ndarray, across: np.ndarray) -> np.ndarray:
-            first, last = across[[0, -1], 0]
-            in_order = last - first == len(across) - 1 and (np.diff(across[:, 0]) == 1).all()
-            return matrix[down[:, 0], first : last + 1] if in_order else matrix[down, across.T]
+        def read(query_ids: np.ndarray, gallery_ids: np.ndarray) -> np.ndarray:
+            first, last = gallery_ids[[0, -1], 0]
+            in_order = last - first == len(gallery_ids) - 1 and (np.diff(gallery_ids[:, 0]) == 1).all()
+            return matrix[query_ids[:, 0], first : last + 1] if in_order else matrix[query_ids, gallery_ids.T]
 
         if gallery_labels is None:
             if len(queries) != len(gallery):
@@ -71,16 +71,16 @@ class Given(Points):
     def threadsafe(self) -> bool:
         return False
 
-    def nearest_rows(self, queries: np.ndarray, left_out: np.ndarray, k: int) -> np.ndarray:
-        """The `k` nearest gallery rows that are not `left_out`, with NEVER past the last."""
+    def nearest_rows(self, queries: np.ndarray, excluded: np.ndarray, k: int) -> np.ndarray:
+        """The `k` nearest gallery rows that are not `excluded`, with EXCLUDED past the last."""
         distances = self.distances(queries)
-        if (unknown := np.isnan(distances) & ~left_out).any():
+        if (unknown := np.isnan(distances) & ~excluded).any():
             query, row = np.argwhere(unknown)[0]
             raise InputError(
                 f"The distance from query {queries[query]} to row {row} is NaN. Check what produced it."
             )
         order = sortable(distances)
-        order[left_out] = NEVER
+        order[excluded] = EXCLUDED
         keys = order & ~self.row_mask | np.arange(order.shape[1])
         if k < order.shape[1]:
             last = np.partition(order, k - 1)[:, k - 1, None]
@@ -89,7 +89,7 @@ class Given(Points):
             keys = keys[ahead | tied].reshape(-1, k)
         rows = np.sort(keys) & self.row_mask  # nearly in order, which makes the stable sort quick
         rows = np.take_along_axis(rows, np.take_along_axis(order, rows, 1).argsort(kind="stable"), 1)
-        return np.where(np.take_along_axis(left_out, rows, 1), NEVER, rows)
+        return np.where(np.take_along_axis(excluded, rows, 1), EXCLUDED, rows)
 
 
 def sortable(values: np.ndarray) -> np.ndarray:

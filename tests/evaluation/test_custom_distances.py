@@ -6,7 +6,7 @@ import torch
 from scipy.spatial.distance import cdist
 
 from metriclab.errors import InputError
-from metriclab.evaluation import Evaluator, evaluate, given
+from metriclab.evaluation import Evaluator, custom_distances, evaluate
 from tests.evaluation import test_ranking
 from tests.evaluation.test_ranking import KS, plain_loop
 
@@ -42,10 +42,10 @@ def test_a_matrix_is_ranked_as_by_a_stable_sort(values, grouped, gallery, extras
     assert matrix.tobytes() == before.tobytes()
 
 
-def test_given_distances_score_as_the_metric_does(clusters, monkeypatch):
+def test_custom_distances_score_as_the_metric_does(clusters, monkeypatch):
     vectors, labels = clusters()
     vectors, sizes = np.rint(4 * vectors), []
-    monkeypatch.setattr(given, "_BROADCAST", 2**15)
+    monkeypatch.setattr(custom_distances, "_BROADCAST", 2**15)
 
     def shifted(queries, rows):
         sizes.append(queries.size * len(rows))
