@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: train test lint
+.PHONY: train test lint docs
 
 train: .venv/installed
 	$(BIN)/metriclab train $(ARGS)
@@ -20,6 +20,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: export PYTHONUTF8 = 1
+docs: .venv/installed-dev
+	$(BIN)/zensical build --strict --clean
 
 $(BIN)/activate:
 	$(PYTHON) -m venv .venv

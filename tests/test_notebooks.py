@@ -5,7 +5,7 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
-SMALL = 'overrides = ["data.classes=40", "data.per_class=6", "trainer.max_steps=10", "batch_size=32"]'
+SMALL = {"data.classes": 40, "data.per_class": 6, "trainer.max_steps": 10, "batch_size": 32}
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -28,7 +28,7 @@ def test_runs_and_shows_its_pictures(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     for cell in code_cells(notebook):
         if "parameters" in cell.metadata.get("tags", ()):
-            cell.source = SMALL
+            cell.source += f"\noverrides = {SMALL}"
     NotebookClient(notebook, startup_timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     drawing = [

@@ -25,5 +25,7 @@ jobs:
           python-version: "3.11"
       - if: runner.os == 'Windows'
         run: choco install make --no-progress
+      - if: runner.os == 'Linux'
+        run: make docs
       - run: make test
         shell: bash

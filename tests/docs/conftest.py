@@ -29,6 +29,8 @@ def photos(folder):
             draw(folder / f"{place}{shot}.jpg", label)
     for name in ("a", "b", "new", "other"):
         draw(folder / f"{name}.jpg", 1)
+    rows = (f"{c},photos/{c}/{shot}.jpg,{'train,,' if c <= 100 else 'validation,1,1'}" for c, shot in SHOTS)
+    write(folder / "df.csv", ["label,path,split,is_query,is_gallery", *rows])  # open-metric-learning's table
 
 
 def benchmarks(folder):

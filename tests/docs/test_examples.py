@@ -55,6 +55,8 @@ def test_examples_run(page, workspace):
         if file := re.search(r"(?m)^# (mine/\S+)$", code):
             (workspace / file[1]).parent.mkdir(parents=True, exist_ok=True)
             (workspace / file[1]).write_text(code, encoding="utf-8")
+        elif "from oml import" in code:  # open-metric-learning is not installed
+            compile(code, str(page), "exec")
         elif language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif language == "sh":

@@ -1,6 +1,7 @@
 """The manual's links lead somewhere."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_sites_navigation_has_every_page():
+    navigation = tomllib.loads(text_of(ROOT / "zensical.toml"))["project"]["nav"]
+    pages = [page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert sorted(re.findall(r"[\w/-]+\.md", str(navigation))) == sorted(pages)
