@@ -49,6 +49,14 @@ def examples() -> str:
     return "".join(file_section(f"## {path.name}", path) for path in sorted(ROOT.glob("examples/*.py")))
 
 
+class FailOnWarning(logging.Handler):
+    """Zensical's strict mode checks links, but only prints the warnings about docstrings."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        raise ValueError(record.getMessage())
+
+
 def define_env(env: Any) -> None:
+    logging.basicConfig(level=logging.WARNING, handlers=[FailOnWarning()])
     for macro in (commands, configs, config_targets, examples):
         env.macro(macro)
