@@ -1,4 +1,4 @@
-"""Files and folders of the cache that prove themselves whole, and whose loss costs only time."""
+"""Checksummed files and folders of the cache. Losing one costs only time."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -41,20 +41,20 @@ def read_cached(path: Path) -> bytes | None:
 def cached_folder(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
     """A folder with the files that `fill(folder)` writes, which must be the same every time."""
     folder = cache_dir(kind, name)
-    if _is_whole(folder):
+    if _is_intact(folder):
         return folder
     fill(fresh := Path(tempfile.mkdtemp(dir=temporary_root())))
     # One by one, and by one run only: the others may be reading them.
     with unless_unwritable(), exclusive(folder.parents[1]):
-        for file in [] if _is_whole(folder) else _names(fresh):
+        for file in [] if _is_intact(folder) else _names(fresh):
             (folder / file).parent.mkdir(mode=0o700, exist_ok=True)
             with replacing(folder / file, durable=False) as scratch:
                 scratch.write_bytes((fresh / file).read_bytes())
         write_cached(folder / ".checksum", _checksum(fresh))
-    return folder if _is_whole(folder) else fresh
+    return folder if _is_intact(folder) else fresh
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     with suppress(OSError):
         return read_cached(folder / ".checksum") == _checksum(folder)
     return False

@@ -60,9 +60,9 @@ def make_private(root: Path) -> None:
     for kind in KINDS:
         own = _folders(root / kind)
         for folder in own + [root / kind] * (own == _children(root / kind)):
-            _close(folder)
+            _restrict_to_owner(folder)
     if all(child.name in (*KINDS, LEASES) for child in _children(root)):
-        _close(root)
+        _restrict_to_owner(root)
 
 
 def entries(root: Path) -> list[Entry]:
@@ -105,7 +105,7 @@ def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
                     yield (file := Path(parent, name)), file.lstat()
 
 
-def _close(folder: Path) -> None:
+def _restrict_to_owner(folder: Path) -> None:
     with suppress(OSError):
         if (mode := folder.stat().st_mode) & 0o077:
             folder.chmod(mode & 0o700)

@@ -1,6 +1,7 @@
-"""Remove the entries that were used longest ago, and spare those that a live run in any process uses.
+"""Evicts the least recently used entries, and spares those that a live run in any process uses.
 
-A run lists what it uses in a file, beside a lock that it holds. The system frees the lock of a killed run.
+A run lists what it uses in a file, its lease, beside a lock that it holds. The system frees the lock of a
+killed run.
 """
 
 import atexit
@@ -101,7 +102,7 @@ def _in_use(root: Path) -> set[Path]:
 
 
 def exclusive(root: Path) -> AbstractContextManager[object]:
-    """No entry is removed between a run's look at it and its listing."""
+    """The lock on the whole cache. It keeps an entry from being evicted while a run adds it to its lease."""
     (root / LEASES).mkdir(mode=0o700, exist_ok=True)
     return _lock(root / LEASES / "all.lock", timeout=60)
 

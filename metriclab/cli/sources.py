@@ -64,7 +64,7 @@ class Source:
         Folders that are to be `scored` must pass training's test of their labels too.
         """
         from metriclab.console import say
-        from metriclab.data.readers.images import READERS, call, kind_of, lasting_settings, settings_for
+        from metriclab.data.readers.images import READERS, call_reader, kind_of, reader_settings, settings_for
         from metriclab.serving.scoring import few
 
         aside = None if root else self.settings.get("set_aside")  # a gallery need not have those labels
@@ -76,13 +76,15 @@ class Source:
             reader = READERS[kind]
         arguments = settings_for(reader, settings)
         # An index remembers what was typed, as it does the run's settings.
-        model.data_settings |= lasting_settings(settings)
+        model.data_settings |= reader_settings(settings)
         if own:
-            samples = model.read(call(reader, arguments | ({"root": root} if root else {})), set_aside=aside)
+            samples = model.read(
+                call_reader(reader, arguments | ({"root": root} if root else {})), set_aside=aside
+            )
         else:
             samples = model.read(str(root), self.kind, set_aside=aside, **arguments)
             if scored and kind == "folder" and any(samples.labels):
-                call(reader, settings_for(reader, model.data_settings) | {"root": root})
+                call_reader(reader, settings_for(reader, model.data_settings) | {"root": root})
             if idle := sorted(settings.keys() - arguments.keys() - set(_FOR_ALL_READERS)):
                 say(f"Only training uses {', '.join(f'data.{key}' for key in idle)}, not this command.")
         unit = "images" if samples.vectors is None else "vectors"

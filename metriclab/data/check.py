@@ -18,12 +18,12 @@ from metriclab.messages import counted, keyword, some
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """The findings on a data set. Copies are given as rows of `samples`."""
+    """The findings on a data set. Duplicates are given as rows of `samples`."""
 
     samples: Samples
     broken: tuple[tuple[str, str], ...] = ()  # (path, reason), missing files included
     skipped: bool = False  # whether `samples` is without them
-    sketches: np.ndarray | None = None  # each image's perceptual hash
+    phashes: np.ndarray | None = None  # each image's perceptual hash
 
     @property
     def usable(self) -> bool:
@@ -36,13 +36,13 @@ class Check:
     @cached_property
     def pictures(self) -> np.ndarray:
         """A hash of each row's picture or vector, by which a model knows what it has trained on."""
-        return picture_hashes(self.samples, self.sketches)
+        return picture_hashes(self.samples, self.phashes)
 
     @cached_property
     def duplicates(self) -> list[list[int]]:
         """The sets of rows that are copies of one picture or vector."""
         originals = self.samples.originals
-        return [] if originals is None else _alike(range(len(originals)), originals.tolist())
+        return [] if originals is None else _sets_by_key(range(len(originals)), originals.tolist())
 
     @property
     def duplicates_across_labels(self) -> list[list[int]]:
@@ -56,7 +56,7 @@ class Check:
     @cached_property
     def similar_labels(self) -> list[list[str]]:
         """The sets of labels that differ only in case, spacing or a final ".0", and may be one class."""
-        return _alike(self.class_sizes, (keyword(name).removesuffix(".0") for name in self.class_sizes))
+        return _sets_by_key(self.class_sizes, (keyword(name).removesuffix(".0") for name in self.class_sizes))
 
     @cached_property
     def counts(self) -> dict[str, tuple[int, int]]:
@@ -173,15 +173,15 @@ def check_samples(
     """
     if samples.vectors is not None:
         return Check(replace(samples, originals=find_originals(samples, None)))
-    samples, sketches, problems = inspect_files(samples, reduce_to, progress, revision)
+    samples, phashes, problems = inspect_files(samples, reduce_to, progress, revision)
     broken = tuple((str(samples.paths[row]), reason) for row, reason in problems.items())
     if skip_broken and problems:
         rows = np.delete(np.arange(len(samples)), list(problems))
-        samples, sketches = samples.take(rows), sketches[rows]
-    return Check(replace(samples, originals=find_originals(samples, sketches)), broken, skip_broken, sketches)
+        samples, phashes = samples.take(rows), phashes[rows]
+    return Check(replace(samples, originals=find_originals(samples, phashes)), broken, skip_broken, phashes)
 
 
-def _alike(items: Iterable, keys: Iterable[Hashable]) -> list[list]:
+def _sets_by_key(items: Iterable, keys: Iterable[Hashable]) -> list[list]:
     """The sets of two or more `items` that have one key."""
     sets = defaultdict(list)
     for item, key in zip(items, keys, strict=True):

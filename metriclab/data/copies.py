@@ -1,6 +1,6 @@
-"""Copies of one picture: repeated rows, equal bytes, and resized or recompressed files.
+"""Finds duplicates and near-duplicates: repeated rows, equal bytes, and resized or recompressed files.
 
-A sketch of 8 × 8 grey levels is each picture's perceptual hash. A k-d tree pairs up close sketches, and
+Each picture's perceptual hash (phash) is its 8 × 8 grey levels. A k-d tree pairs up close hashes, and
 thumbnails confirm each pair. No model is involved, so all models share one split.
 """
 
@@ -21,23 +21,23 @@ from metriclab.data.decoding import FORMATS, open_image
 from metriclab.data.samples import Samples, encode
 
 VERSION = 1  # raise it with any change to what counts as a copy
-SKETCH, THUMBNAIL = 8, 64  # pixels a side
+PHASH_SIDE, THUMBNAIL_SIDE = 8, 64  # pixels a side
 NEIGHBOURS = 8  # compared with each picture in one round
 
 
-def in_threads(work: Callable[[Any], Any], items: Any) -> Iterator[Any]:
-    """`work` on each of `items`. Threads will do, since Pillow and hashlib let go of the interpreter."""
+def in_threads(function: Callable[[Any], Any], items: Any) -> Iterator[Any]:
+    """`function` of each of `items`. Threads will do, since Pillow and hashlib let go of the interpreter."""
     from joblib import cpu_count
 
     length = min(max(len(items) // (8 * cpu_count()), 1), 16)
     chunks = (items[start : start + length] for start in range(0, len(items), length))
     with ThreadPoolExecutor(cpu_count()) as pool:
-        yield from chain.from_iterable(pool.map(lambda chunk: list(map(work, chunk)), chunks))
+        yield from chain.from_iterable(pool.map(lambda chunk: list(map(function, chunk)), chunks))
 
 
-def sketch_of(image: Image.Image) -> bytes:
-    """The perceptual hash of `image`: its grey levels at `SKETCH` pixels a side."""
-    return image.convert("L").resize((SKETCH, SKETCH), Image.Resampling.BILINEAR).tobytes()
+def perceptual_hash(image: Image.Image) -> bytes:
+    """The perceptual hash of `image`: its grey levels at `PHASH_SIDE` pixels a side."""
+    return image.convert("L").resize((PHASH_SIDE, PHASH_SIDE), Image.Resampling.BILINEAR).tobytes()
 
 
 def hashes(values: Iterable[str | bytes]) -> np.ndarray:
@@ -55,50 +55,50 @@ def content_hashes(samples: Samples) -> np.ndarray:
     return hashes(f"{digest or paths[row]} {samples.box(row)}" for row, digest in enumerate(digests))
 
 
-def picture_hashes(samples: Samples, sketches: np.ndarray | None) -> np.ndarray:
-    """As `content_hashes`, but from the `sketches`, so that many survive resizing and recompression."""
-    if sketches is None:
+def picture_hashes(samples: Samples, phashes: np.ndarray | None) -> np.ndarray:
+    """As `content_hashes`, but from the `phashes`, so that many survive resizing and recompression."""
+    if phashes is None:
         return content_hashes(samples)
-    waves = _spectra(sketches)
-    signs = np.packbits(waves > 0, axis=1).view("<u8")[:, 0]
-    detailed = (np.abs(waves) > 0.1).sum(1) >= 40  # plainer pictures would share their signs by chance
+    coefficients = _dct(phashes)
+    signs = np.packbits(coefficients > 0, axis=1).view("<u8")[:, 0]
+    detailed = (np.abs(coefficients) > 0.1).sum(1) >= 40  # plainer pictures would share their signs by chance
     return np.where(detailed, signs, content_hashes(samples))
 
 
-def connected(count: int, links: np.ndarray) -> np.ndarray:
+def component_ids(count: int, links: np.ndarray) -> np.ndarray:
     """For each of `count` items, the first one that a chain of `links` (2 × L) joins it to."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
     graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
-    return first_alike(connected_components(graph, directed=False)[1])
+    return first_occurrences(connected_components(graph, directed=False)[1])
 
 
-def first_alike(values: np.ndarray) -> np.ndarray:
+def first_occurrences(values: np.ndarray) -> np.ndarray:
     """For each of `values`, the index of the first that equals it."""
     _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
     return firsts[inverse]
 
 
-def leaders_of(groups: np.ndarray) -> np.ndarray:
+def first_in_group(groups: np.ndarray) -> np.ndarray:
     """For each row, the first row of its group. A blank is a group of one."""
-    return np.where(groups == "", np.arange(len(groups)), first_alike(encode(groups)[1]))
+    return np.where(groups == "", np.arange(len(groups)), first_occurrences(encode(groups)[1]))
 
 
-def find_originals(samples: Samples, sketches: np.ndarray | None) -> np.ndarray:
-    """For each row of `samples`, the first row with the same picture. Vectors have no `sketches`."""
+def find_originals(samples: Samples, phashes: np.ndarray | None) -> np.ndarray:
+    """For each row of `samples`, the first row with the same picture. Vectors have no `phashes`."""
     contents = content_hashes(samples)
-    originals = first_alike(contents)
-    if sketches is None or samples.digests is None:
+    originals = first_occurrences(contents)
+    if phashes is None or samples.digests is None:
         return originals
     folder = cache_dir("checked", f"v{VERSION}-pillow{PIL.__version__}")
     path = folder / f"{hashlib.sha256(contents.tobytes()).hexdigest()[:32]}.copies"
     if (cached := read_cached(path)) is not None:
         links = np.frombuffer(cached, "<i8").reshape(2, -1)
     else:
-        links = _confirmed_links(samples, np.unique(originals[samples.digests != ""]), sketches)
+        links = _confirmed_links(samples, np.unique(originals[samples.digests != ""]), phashes)
         write_cached(path, links.astype("<i8").tobytes())
-    return connected(len(samples), links)[originals]
+    return component_ids(len(samples), links)[originals]
 
 
 def merged_groups(samples: Samples) -> np.ndarray | None:
@@ -106,45 +106,50 @@ def merged_groups(samples: Samples) -> np.ndarray | None:
     rows, groups = np.arange(len(samples)), samples.groups
     if samples.originals is None or samples.benchmark:
         return groups
-    originals = first_alike(samples.originals)
+    originals = first_occurrences(samples.originals)
     if (originals == rows).all():
         return groups
     groups = np.full(len(rows), "") if groups is None else groups
     # A group of several classes, such as a camera's, is too large to join another. The copy moves instead.
-    wide = np.isin(groups, groups[samples.labels != samples.labels[leaders_of(groups)]])
+    wide = np.isin(groups, groups[samples.labels != samples.labels[first_in_group(groups)]])
     last = rows.copy()
     np.maximum.at(last, originals[groups != ""], rows[groups != ""])
     groups = np.where(wide, groups[last[originals]], groups)
-    units = connected(len(rows), np.hstack([[rows, originals], [rows, leaders_of(groups)]]))
+    units = component_ids(len(rows), np.hstack([[rows, originals], [rows, first_in_group(groups)]]))
     has_copies = np.isin(units, units[originals != rows])
     return np.where(has_copies, np.strings.add("copies ", units.astype("U9")), groups)
 
 
-def _spectra(sketches: np.ndarray) -> np.ndarray:
-    """Each sketch's cosine transform, coarsest waves first. Distances are RMS grey levels."""
+def _dct(phashes: np.ndarray) -> np.ndarray:
+    """Each hash's cosine transform, lowest frequencies first. Distances are RMS grey levels."""
     from scipy.fft import dctn
 
-    waves = dctn(sketches.reshape(-1, SKETCH, SKETCH).astype(np.float32), axes=(1, 2), norm="ortho") / SKETCH
-    order = np.add.outer(np.arange(SKETCH), np.arange(SKETCH)).argsort(axis=None, kind="stable")
-    return np.ascontiguousarray(waves.reshape(-1, SKETCH**2)[:, order])
+    coefficients = (
+        dctn(phashes.reshape(-1, PHASH_SIDE, PHASH_SIDE).astype(np.float32), axes=(1, 2), norm="ortho")
+        / PHASH_SIDE
+    )
+    order = np.add.outer(np.arange(PHASH_SIDE), np.arange(PHASH_SIDE)).argsort(axis=None, kind="stable")
+    return np.ascontiguousarray(coefficients.reshape(-1, PHASH_SIDE**2)[:, order])
 
 
-def _confirmed_links(samples: Samples, rows: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+def _confirmed_links(samples: Samples, rows: np.ndarray, phashes: np.ndarray) -> np.ndarray:
     """Pairs of `rows` that are copies, as 2 × L."""
     from joblib import cpu_count
     from scipy.spatial import KDTree
 
-    spectra, links = _spectra(sketches), np.zeros((2, 0), int)
+    coefficients, links = _dct(phashes), np.zeros((2, 0), int)
     thumbnail = lru_cache(20_000)(lambda row: _Thumbnail.of(samples, row))
     # Many copies crowd each other's neighbours, so the sets that a round has found meet again in the next.
     while len(rows) > 1:
-        coarse = spectra[rows, :15]
+        coarse = coefficients[rows, :15]
         near = KDTree(coarse).query(coarse, NEIGHBOURS + 1, distance_upper_bound=2.5, workers=cpu_count())[1]
         ours, ranks = np.nonzero((near < len(rows)) & (near != np.arange(len(rows))[:, None]))
         pairs = np.unique(np.sort([rows[ours], rows[near[ours, ranks]]], axis=0), axis=1)
-        found = pairs[:, list(in_threads(lambda pair: thumbnail(pair[0]).shows(thumbnail(pair[1])), pairs.T))]
+        found = pairs[
+            :, list(in_threads(lambda pair: thumbnail(pair[0]).matches(thumbnail(pair[1])), pairs.T))
+        ]
         links = np.hstack([links, found])
-        rows = np.unique(connected(len(samples), links)[found])
+        rows = np.unique(component_ids(len(samples), links)[found])
     return links
 
 
@@ -158,18 +163,18 @@ class _Thumbnail(NamedTuple):
     def of(cls, samples: Samples, row: int) -> "_Thumbnail":
         path = samples.root / samples.paths[row]
         image = open_image(path, samples.box(row))  # not its reduced copy, which depends on the model
-        small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.LANCZOS).convert("YCbCr")
+        small = image.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.LANCZOS).convert("YCbCr")
         colours = np.asarray(small.resize((4, 4), Image.Resampling.BILINEAR), np.float32)[..., 1:]
         with Image.open(path, formats=FORMATS) as file:
-            if tables := getattr(file, "quantization", None):  # JPEG's steps; the coarse waves' count
+            if tables := getattr(file, "quantization", None):  # JPEG's; only its low frequencies matter
                 noise = 0.07 * np.reshape(tables[min(tables)], (8, 8))[:3, :3].mean()
             else:
                 noise = 0 if file.format in ("PNG", "BMP", "PPM", "TIFF") else 1.5
         return cls(small.getchannel("Y"), colours, image.size, noise)
 
-    def shows(self, other: "_Thumbnail") -> bool:
+    def matches(self, other: "_Thumbnail") -> bool:
         """Whether the two differ, overall and at every spot, by no more than resizing and compression do."""
-        side = min(max(min(*self.size, *other.size) // 3, 4), THUMBNAIL)
+        side = min(max(min(*self.size, *other.size) // 3, 4), THUMBNAIL_SIDE)
         ours, theirs = (
             np.asarray(grey.resize((side, side), Image.Resampling.BILINEAR), np.float32)
             for grey in (self.grey, other.grey)

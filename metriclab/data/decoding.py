@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
-from metriclab.data.depth import keeping_contrast, scaled
+from metriclab.data.bit_depth import rescale, to_uint8
 from metriclab.errors import InputError
 
 # Raise it with any change to the pixels that a file gives, and keep the old ones for stored models.
@@ -51,18 +51,18 @@ class BrokenImage(InputError):
 
 
 class Picture(Image.Image):
-    """An RGB image whose pixels depend on who asks, so it waits to be asked.
+    """An RGB image that is decoded lazily, since its pixels depend on the decoder's revision.
 
     A model's preprocessing calls `decode` with its own revision. Anything else sees the latest, in full.
     `render(revision, factor)` gives the whole of it, and how much of that factor it is already smaller by.
     """
 
-    _waits = False  # a pickled one has its pixels and nothing more
+    _is_lazy = False  # a pickled one has its pixels and nothing more
 
     def __init__(self, size: tuple[int, int], render: Render, corner: tuple[int, int] = (0, 0)) -> None:
         super().__init__()
         self._mode, self._size = "RGB", size  # as Pillow asks of its plugins
-        self._render, self._corner, self._waits = render, corner, True
+        self._render, self._corner, self._is_lazy = render, corner, True
         self.readonly = 1  # until something draws on it; from then on it is an ordinary image
 
     def decode(self, revision: int = REVISION, factor: int = 1) -> Image.Image:
@@ -73,7 +73,7 @@ class Picture(Image.Image):
         x, y = self._corner
         box = (x // scale, y // scale, -(-(x + self.width) // scale), -(-(y + self.height) // scale))
         image = image if box == (0, 0, *image.size) else image.crop(box)
-        if factor < 1.25 * scale:  # too little is left to repay another pass
+        if factor < 1.25 * scale:  # too little is left to be worth resizing
             return image
         size = (-(-self.width // factor), -(-self.height // factor))
         return image.reduce(factor) if scale == 1 else image.resize(size, Image.Resampling.HAMMING)
@@ -85,8 +85,8 @@ class Picture(Image.Image):
         return Picture((x1 - x0, y1 - y0), self._render, (x + x0, y + y0))
 
     def load(self) -> Any:
-        if self._waits:
-            self.im, self._waits = self.decode().im, False
+        if self._is_lazy:
+            self.im, self._is_lazy = self.decode().im, False
         return super().load()
 
 
@@ -141,7 +141,9 @@ def to_rgb(image: Image.Image) -> Image.Image:
         unsigned = image.format == "TIFF" and image.getexif().get(ExifTags.Base.SampleFormat, 1) == 1
         image = _upright(image)
         values, clear = np.asarray(image), image.info.get("transparency")
-        return Picture(image.size, lambda revision, _: (_from_deep(values, unsigned, clear, revision), 1))
+        return Picture(
+            image.size, lambda revision, _: (_from_high_bit_depth(values, unsigned, clear, revision), 1)
+        )
     image = _upright(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -189,13 +191,13 @@ def _upright(image: Image.Image) -> Image.Image:
     return turned
 
 
-def _from_deep(values: np.ndarray, unsigned: bool, clear: int | None, revision: int) -> Image.Image:
-    """Deep grey, which Pillow's own conversion would clip to white."""
+def _from_high_bit_depth(values: np.ndarray, unsigned: bool, clear: int | None, revision: int) -> Image.Image:
+    """A grey image of over 8 bits, which Pillow's own conversion would clip to white."""
     if revision == 1:
         white = 65535 if values.dtype.kind != "f" else 1 if np.nan_to_num(values).max() <= 1 else 255
-        grey = scaled(values.astype(np.float32), 0, white)
+        grey = rescale(values.astype(np.float32), 0, white)
     else:
-        grey = keeping_contrast(values.astype(np.uint32) if unsigned else values)
+        grey = to_uint8(values.astype(np.uint32) if unsigned else values)
     if clear is not None:
         grey[values == clear] = 255
     return Image.fromarray(grey).convert("RGB")

@@ -10,9 +10,9 @@ from metriclab.data.cameras import camera_name
 from metriclab.data.copies import (
     content_hashes,
     find_originals,
-    first_alike,
+    first_in_group,
+    first_occurrences,
     hashes,
-    leaders_of,
     merged_groups,
 )
 from metriclab.data.samples import Samples, encode
@@ -34,19 +34,19 @@ class HoldOut:
         self, samples: Samples, seed: int, catch_all: Sequence[str] = (), trained: Trained | None = None
     ) -> None:
         rows, originals = np.arange(len(samples)), samples.originals
-        self.originals = find_originals(samples, None) if originals is None else first_alike(originals)
+        self.originals = find_originals(samples, None) if originals is None else first_occurrences(originals)
         self.samples, self.seed = replace(samples, originals=self.originals), seed
         self.names, self.classes = encode(samples.labels)
         self.ordinary = ~np.isin(samples.labels, catch_all)
         self.trained = trained or Trained(rows < 0, rows < 0)
         groups = merged_groups(self.samples)
-        self.groups = rows if groups is None else leaders_of(groups)
+        self.groups = rows if groups is None else first_in_group(groups)
         self.unit = "groups" if samples.groups is not None else "images"
         if (self.originals != rows).any():
             self.unit += " that are not copies"
         self.cameras = rows
         if samples.cameras is not None:
-            self.cameras = leaders_of(np.array(list(map(camera_name, samples.cameras.tolist()))))
+            self.cameras = first_in_group(np.array(list(map(camera_name, samples.cameras.tolist()))))
             self.unit += " from different cameras"
 
     def scorable_classes(self, part: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ class HoldOut:
     def classes_of(self, pool: np.ndarray, name: str, fraction: float, fold: int, later: float) -> np.ndarray:
         """About `fraction` of the classes. Another part will take `later` of the rest.
 
-        Each label draws a number from 0 to 1, and is held out if that falls in the fold's stretch.
+        Each label draws a number from 0 to 1, and is held out if that falls in the fold's interval.
         """
         classes = self.scorable_classes(pool)
         # Classes that share a picture may well be one, so they stay in training if enough others are left.
@@ -81,13 +81,13 @@ class HoldOut:
             classes = apart
         draws = self._draws(name, self.names[classes])
         classes, draws = classes[draws.argsort()], np.sort(draws)
-        first, chosen = (classes[_stretch(draws, fraction, number)] for number in (0, fold))
+        first, chosen = (classes[_fold_slice(draws, fraction, number)] for number in (0, fold))
         unseen = classes[~np.isin(classes, self.classes[self.trained.classes])]
         if np.isin(first, unseen).sum() >= max(len(first) / 2, 2):
             instead = chosen[np.isin(chosen, unseen)]
         else:  # too few unseen classes have drawn this part, so others step in
-            share = fraction / (fraction + later * (1 - fraction))
-            count = max(min(len(first), int(share * len(unseen))), 2)
+            portion = fraction / (fraction + later * (1 - fraction))
+            count = max(min(len(first), int(portion * len(unseen))), 2)
             instead = unseen[fold * count : (fold + 1) * count]
         return pool & np.isin(self.classes, instead if len(instead) >= 2 and len(chosen) else chosen)
 
@@ -100,7 +100,7 @@ class HoldOut:
         ids, classes = ids[order], self.classes[rows][order]
         ranks = np.arange(len(ids)) - np.searchsorted(classes, classes)
         sizes = np.bincount(classes)[classes]
-        start, stop = block(sizes, fraction, fold)
+        start, stop = fold_bounds(sizes, fraction, fold)
         chosen = (start <= ranks) & (ranks < stop) & (stop <= sizes) & (sizes - (stop - start) >= 2)
         return pool & np.isin(units, ids[chosen])
 
@@ -123,15 +123,15 @@ def group_names(samples: Samples) -> np.ndarray | None:
     return np.where(samples.groups == "", samples.places, samples.groups)
 
 
-def block(sizes: np.ndarray, fraction: float, fold: int) -> tuple[np.ndarray, np.ndarray]:
+def fold_bounds(sizes: np.ndarray, fraction: float, fold: int) -> tuple[np.ndarray, np.ndarray]:
     """Where the `fold`-th block of `fraction` of each of `sizes` starts and stops. It holds 2 or more."""
     length = np.maximum(fraction * sizes, 2)
     return (fold * length + 0.5).astype(int), ((fold + 1) * length + 0.5).astype(int)
 
 
-def _stretch(draws: np.ndarray, fraction: float, fold: int) -> slice:
+def _fold_slice(draws: np.ndarray, fraction: float, fold: int) -> slice:
     """The sorted `draws` in the `fold`-th `fraction` of 0 to 1, its ends kept near the exact block's."""
-    exact = np.array(block(np.array(len(draws)), fraction, fold))
+    exact = np.array(fold_bounds(np.array(len(draws)), fraction, fold))
     slack = int(SLACK * len(draws) * min(fraction, 1 - fraction) + 1e-9)
     ends = draws.searchsorted(np.array([fold, fold + 1]) * fraction).clip(exact - slack, exact + slack)
     return slice(*ends) if exact[1] <= len(draws) else slice(0)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from metriclab.cache.files import read_cached
 from metriclab.data.decoding import Box, open_image
-from metriclab.data.stamps import digest_of, stamp_of
+from metriclab.data.file_changes import digest_of, stat_signature
 from metriclab.messages import keyword
 
 SPLITS = ("train", "val", "test", "query", "gallery")
@@ -73,10 +73,10 @@ class Samples:
         if self.digests is not None and (copy := self._copy(row)):
             return copy, self.digests[row]
         path = self.root / self.paths[row]
-        stamp, image = stamp_of(path), open_image(path, self.box(row))
+        signature, image = stat_signature(path), open_image(path, self.box(row))
         with suppress(OSError):
             digest = digest_of(path)
-            if stamp_of(path) == stamp:
+            if stat_signature(path) == signature:
                 return image, digest
         return image, ""
 

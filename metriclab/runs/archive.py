@@ -40,7 +40,7 @@ class Archive:
                 layout = json.loads(file.read(start - 8))
                 self.header = json.loads(text := layout.pop("__metadata__")[key])
                 require_format(self.header["format"], newest, path)
-                mark = file.read(8)  # before mapping, so that all that it counts has been written
+                length_word = file.read(8)  # before mapping, so that all that it counts has been written
                 self._mapping = _mapped(file)
             content = as_array(self._mapping)
             self._arrays = {name: _array(content[start:], **place) for name, place in layout.items()}
@@ -50,7 +50,7 @@ class Archive:
             if self.header["format"] > 1:
                 self._arrays["header"] = as_array(text.encode())
                 self._verify_small()
-                self._read_records(mark, content)
+                self._read_records(length_word, content)
         except InputError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
@@ -94,7 +94,7 @@ class Archive:
         with self.path.open("r+b") as file:
             for place, content in [
                 (self._end + self._appended, framed),
-                (self._start, _mark(self._appended + len(framed))),
+                (self._start, _length_word(self._appended + len(framed))),
             ]:
                 file.seek(place)
                 file.write(content)
@@ -110,10 +110,10 @@ class Archive:
                 if array.nbytes <= _SMALL:
                     self.verify(name)
 
-    def _read_records(self, mark: bytes, content: np.ndarray) -> None:
-        self._appended = int.from_bytes(mark[:5], "little")
+    def _read_records(self, length_word: bytes, content: np.ndarray) -> None:
+        self._appended = int.from_bytes(length_word[:5], "little")
         self.records = list(unframe(content[self._end : self._end + self._appended].tobytes()))
-        if mark != _mark(sum(len(record) + 16 for record in self.records)):
+        if length_word != _length_word(sum(len(record) + 16 for record in self.records)):
             raise Damaged(self.path, "what was added to it does not match its checksum")
 
 
@@ -122,7 +122,7 @@ def write_archive(path: Path, key: str, header: dict[str, Any], arrays: dict[str
     text, names = json.dumps(header), {dtype: name for name, dtype in _TYPES.items()}
     covered = arrays | {"header": as_array(text.encode())}
     arrays = arrays | {f"checksums.{name}": _checksums(array) for name, array in covered.items()}
-    arrays = {"appended": as_array(_mark(0).ljust(_ALIGNED, b"\0"))} | arrays
+    arrays = {"appended": as_array(_length_word(0).ljust(_ALIGNED, b"\0"))} | arrays
     # In this order each array starts at a multiple of whichever power of two divides its size.
     ordered = sorted(arrays.items(), key=lambda item: -np.gcd(item[1].nbytes, _ALIGNED))
     ends = np.cumsum([0, *(array.nbytes for _, array in ordered)]).tolist()
@@ -178,7 +178,7 @@ def _array(content: np.ndarray, dtype: str, shape: list[int], data_offsets: list
     return content[slice(*data_offsets)].view(_TYPES[dtype]).reshape(shape)
 
 
-def _mark(appended: int) -> bytes:
+def _length_word(appended: int) -> bytes:
     """The length of the records and its checksum, in one word, which is written all at once."""
     length = appended.to_bytes(5, "little")
     return length + xxh3_64_digest(length)[:3]

@@ -1,4 +1,4 @@
-"""Work on a graph that needs the onnx package: parting it from its weights, joining them, and quantising."""
+"""What needs the onnx package: moving a graph's weights to external data and back, and int8 quantisation."""
 
 import io
 import logging
@@ -18,8 +18,8 @@ from metriclab.console import console, say
 from metriclab.runs.runtime import WEIGHTS_FILE, Graph
 
 
-def parted(model: onnx.ModelProto) -> Graph:
-    """`model` with its weights beside it, where they can be used without a copy."""
+def split_weights(model: onnx.ModelProto) -> Graph:
+    """`model` with its weights as external data, which ONNX Runtime can use without a copy."""
     weights = bytearray()
     for tensor in model.graph.initializer:
         if len(content := tensor.raw_data) >= 1024:
@@ -29,7 +29,8 @@ def parted(model: onnx.ModelProto) -> Graph:
     return Graph(model.SerializeToString(), memoryview(weights))
 
 
-def joined(graph: Graph) -> onnx.ModelProto:
+def merge_weights(graph: Graph) -> onnx.ModelProto:
+    """`graph` as one self-contained ONNX model."""
     model = onnx.load_from_string(bytes(graph.onnx))
     for tensor in model.graph.initializer:
         if place := {entry.key: entry.value for entry in tensor.external_data}:
@@ -48,14 +49,14 @@ def quantised(graph: Graph, batches: Iterable[np.ndarray]) -> Graph:
     """
     from onnxruntime import quantization
 
-    model = joined(graph)
+    model = merge_weights(graph)
     del model.graph.value_info[:]
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     kernels = [shapes.get(node.input[1], (0, 0)) for node in model.graph.node if node.op_type == "Conv"]
     convolutional = 2 * sum(map(np.prod, kernels)) > sum(map(np.prod, shapes.values()))
     # Without the reduced range, sums would overflow on CPUs that have no VNNI.
     options = {"per_channel": True, "reduce_range": True}
-    with working("Quantising the model"), TemporaryDirectory() as folder:
+    with quiet_status("Quantising the model"), TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
         if convolutional and all(kernel[1] > 1 for kernel in kernels[1:]):
             feeds = ({"images": batch} for batch in batches)
@@ -69,11 +70,11 @@ def quantised(graph: Graph, batches: Iterable[np.ndarray]) -> Graph:
             )
         else:
             quantization.quantize_dynamic(model, path, ["MatMul"], **options)
-        return parted(onnx.load(path))
+        return split_weights(onnx.load(path))
 
 
 @contextmanager
-def working(title: str) -> Iterator[None]:
+def quiet_status(title: str) -> Iterator[None]:
     """Show that work goes on, and hide what the libraries remark on their own internals meanwhile."""
     before, sink = logging.root.manager.disable, io.StringIO()
     spinner = Console(file=console.file, quiet=console.quiet).status(title)

@@ -12,7 +12,7 @@ from metriclab.console import say
 from metriclab.errors import root_cause
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.seeding import generators_restored
-from metriclab.runs.conversion import parted, working
+from metriclab.runs.conversion import quiet_status, split_weights
 from metriclab.runs.runtime import Graph
 from metriclab.runs.stored import NotExportable
 
@@ -44,7 +44,7 @@ def to_graph(model: Embedder, example: Tensor | None = None) -> Exported:
         raise NotExportable("it has over 2 GB of weights, which is more than one ONNX file can hold.")
     inputs = _examples(model, example)
     try:
-        with working("Exporting the model to ONNX"), generators_restored(), torch.no_grad():
+        with quiet_status("Exporting the model to ONNX"), generators_restored(), torch.no_grad():
             # A copy, since tracing runs the user's code on tensors that hold no values.
             network = nn.Sequential(copy.deepcopy(model).cpu(), Head(1, None)).eval()
             graph = _convert(network, inputs[:2], "images" if hasattr(model.encoder, "spec") else "vectors")
@@ -73,7 +73,7 @@ def _convert(network: nn.Module, example: Tensor, name: str) -> Graph:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this computer's paths in them
-    return parted(program.model_proto)
+    return split_weights(program.model_proto)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:

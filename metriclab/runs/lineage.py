@@ -41,9 +41,9 @@ class Lineage:
         """What of `samples` may have been trained on, going by labels and by the hashes of `pictures`."""
         names, classes = encode(samples.labels)
         known = np.isin(pictures, self._hashes)
-        share = np.bincount(classes, known) / np.bincount(classes)
+        fraction = np.bincount(classes, known) / np.bincount(classes)
         # A benchmark's standard split has a few stray duplicates, which do not make its classes seen.
-        seen = np.isin(names, self.classes) | (share > (0.25 if samples.benchmark else 0))
+        seen = np.isin(names, self.classes) | (fraction > (0.25 if samples.benchmark else 0))
         if self.unseen_only is not None:
             seen |= ~np.isin(names, self.unseen_only)
         return Trained(seen[classes], known)

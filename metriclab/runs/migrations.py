@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from metriclab.data.copies import connected, first_alike, hashes
-from metriclab.data.holdout import HoldOut, Trained, block, group_names
+from metriclab.data.copies import component_ids, first_occurrences, hashes
+from metriclab.data.holdout import HoldOut, Trained, fold_bounds, group_names
 from metriclab.data.samples import Samples, encode
 from metriclab.runs.config import Config, flatten, hyperparameters
 
@@ -86,7 +86,10 @@ def with_stored_reading(config: Config, record: dict[str, Any]) -> Config:
 
 
 def migrated_checkpoint(
-    old: dict[str, Any], batches_per_epoch: int, scheduler: Callable[..., Any] | None, baseline_fits: bool
+    old: dict[str, Any],
+    batches_per_batches_per_epoch: int,
+    scheduler: Callable[..., Any] | None,
+    baseline_fits: bool,
 ) -> dict[str, Any]:
     """A checkpoint as Lightning's. Without `baseline_fits`, the baseline is no longer a model to keep."""
     if old["format"] > 1:
@@ -107,7 +110,7 @@ def migrated_checkpoint(
 
 
 def _empty_checkpoint(
-    steps: int, epoch: int, rates: list[float], scheduler: Callable[..., Any] | None
+    steps: int, batches_per_epoch: int, learning_rates: list[float], scheduler: Callable[..., Any] | None
 ) -> dict[str, Any]:
     """Lightning's counters, and the scheduler's state, after `steps` steps of a module that does nothing."""
     import torch
@@ -119,7 +122,7 @@ def _empty_checkpoint(
             pass
 
         def configure_optimizers(self) -> Any:
-            optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": rate} for rate in rates])
+            optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": lr} for lr in learning_rates])
             return [optimizer], [{"scheduler": scheduler(optimizer), "interval": "step"}] if scheduler else []
 
         def on_train_batch_end(self, *_: Any) -> None:
@@ -129,7 +132,7 @@ def _empty_checkpoint(
     with tempfile.TemporaryDirectory() as folder:
         path, plugins = Path(folder, "empty.ckpt"), [LightningEnvironment()]
         trainer = Trainer(accelerator="cpu", devices=1, max_steps=steps, barebones=True, plugins=plugins)  # type: ignore[arg-type]
-        trainer.fit(Empty(), range(epoch))
+        trainer.fit(Empty(), range(batches_per_epoch))
         return torch.load(path, weights_only=True)
 
 
@@ -160,7 +163,7 @@ class Format1HoldOut(HoldOut):
     def classes_of(self, pool: np.ndarray, name: str, fraction: float, fold: int, later: float) -> np.ndarray:
         order = np.random.default_rng(self.seed).permutation(len(self.names))
         classes = order[np.isin(order, self.scorable_classes(pool))]
-        start, stop = block(np.array(len(classes)), fraction, fold)
+        start, stop = fold_bounds(np.array(len(classes)), fraction, fold)
         return pool & np.isin(self.classes, classes[start:stop]) & (stop <= len(classes))
 
     def units(self) -> np.ndarray:
@@ -169,8 +172,8 @@ class Format1HoldOut(HoldOut):
             contents = hashes(row.tobytes() for row in samples.vectors)
         else:
             contents = samples.paths if samples.digests is None else samples.digests
-        links = np.array([self.groups, self.groups[first_alike(contents)]])
-        return connected(len(samples), links)[self.groups]
+        links = np.array([self.groups, self.groups[first_occurrences(contents)]])
+        return component_ids(len(samples), links)[self.groups]
 
     def image_draws(self, name: str, rows: np.ndarray) -> np.ndarray:
         return np.random.default_rng([self.seed, len(rows)]).random(len(rows))

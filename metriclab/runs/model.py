@@ -16,7 +16,16 @@ from metriclab.runs.exporting import to_graph
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
 from metriclab.runs.runtime import WEIGHTS_FILE
-from metriclab.runs.stored import CARD, FORMAT, GRAPH, WEIGHTS, Card, NotExportable, Own, StoredModel
+from metriclab.runs.stored import (
+    CARD,
+    FORMAT,
+    GRAPH,
+    WEIGHTS,
+    CustomModel,
+    ModelCard,
+    NotExportable,
+    StoredModel,
+)
 from metriclab.storage import replacing
 
 
@@ -33,7 +42,11 @@ def save_model(
     if example is None:
         width, dim = head.width, head.dim if head.projection else None
     else:
-        own, width, dim = Own(tuple(example.shape[1:]), str(example.dtype).removeprefix("torch.")), 0, None
+        own, width, dim = (
+            CustomModel(tuple(example.shape[1:]), str(example.dtype).removeprefix("torch.")),
+            0,
+            None,
+        )
         try:
             graph, dim, gap = to_graph(model, example)
             hashes = _write(folder / GRAPH, graph.onnx), _write(folder / WEIGHTS_FILE, graph.weights)
@@ -41,7 +54,7 @@ def save_model(
         except NotExportable as error:
             own = replace(own, refusal=error.cause)
     sha256, distance = _write(folder / WEIGHTS, weights), _distance_of(RunFolder(folder), own)
-    card = Card(
+    card = ModelCard(
         FORMAT,
         spec and asdict(spec),
         width,
@@ -103,7 +116,7 @@ def lineage_of(folder: Path) -> Lineage:
     return StoredModel.at(folder).lineage
 
 
-def _distance_of(run: RunFolder, own: Own | None) -> str | None:
+def _distance_of(run: RunFolder, own: CustomModel | None) -> str | None:
     config = run.config() if run.configured else {}
     if config.get("distance"):
         return "its own distance"

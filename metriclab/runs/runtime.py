@@ -27,7 +27,7 @@ class Graph:
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
         """The embeddings of one batch, on all cores."""
-        return _run(self._shared, batch)
+        return _run(self._multithreaded, batch)
 
     def map(
         self, load: Callable[[slice], np.ndarray], count: int, size: int
@@ -40,7 +40,7 @@ class Graph:
         if len(parts) < 2 * threads:
             yield from ((part, self(load(part))) for part in parts)
             return
-        session, pool = self._solitary, ThreadPoolExecutor(threads)
+        session, pool = self._single_threaded, ThreadPoolExecutor(threads)
         try:
             for some in blocks(len(parts), 1024):
                 yield from pool.map(lambda part: (part, _run(session, load(part))), parts[some])
@@ -48,11 +48,11 @@ class Graph:
             pool.shutdown(cancel_futures=True)
 
     @cached_property
-    def _shared(self) -> Any:
+    def _multithreaded(self) -> Any:
         return self._session(min(_cores(), 8), packed=len(self.weights) < _LARGE)
 
     @cached_property
-    def _solitary(self) -> Any:
+    def _single_threaded(self) -> Any:
         return self._session(1, packed=True)
 
     def _session(self, threads: int, packed: bool) -> Any:

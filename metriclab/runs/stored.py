@@ -34,7 +34,7 @@ class NotExportable(RunError):
 
 
 @dataclass(frozen=True)
-class Own:
+class CustomModel:
     """A model with parts of the user's own, which only its graph can run."""
 
     shape: tuple[int, ...]  # of one input
@@ -45,7 +45,7 @@ class Own:
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     """What `model.json` holds. Format 1 ends with `dim`."""
 
     format: int
@@ -54,7 +54,7 @@ class Card:
     dim: int | None  # of its output, if it has a projection
     sha256: str | None = None  # of the weights
     trained_on: dict[str, Any] | None = None  # a `Lineage`
-    own: Own | None = None
+    own: CustomModel | None = None
     distance: str | None = None  # what the run was scored by, if that ranks otherwise than the cosine
 
 
@@ -77,13 +77,13 @@ class StoredModel:
         return cls(archive.path, lambda name: archive.get(name).data, archive)
 
     @cached_property
-    def card(self) -> Card:
+    def card(self) -> ModelCard:
         try:
             stored = json.loads(bytes(self.read(CARD)))
         except (json.JSONDecodeError, UnicodeError) as error:
             raise self.damaged(error) from error
         require_format(stored.get("format") if isinstance(stored, dict) else None, FORMAT, self.place / CARD)
-        return self.parsed(Card, stored)
+        return self.parsed(ModelCard, stored)
 
     @cached_property
     def preprocessing(self) -> Preprocessing | None:

@@ -6,8 +6,7 @@ from metriclab.serving.index import Index, Match, Result, Suspect
 from metriclab.serving.loading import load
 from metriclab.serving.model import Model
 from metriclab.serving.picture import save_picture
-from metriclab.serving.rates import Rate
-from metriclab.serving.thresholds import Threshold
+from metriclab.serving.thresholds import Rate, Threshold
 from metriclab.serving.updating import Changes, update_index
 
 __all__ = [

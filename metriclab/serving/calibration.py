@@ -1,4 +1,4 @@
-"""Tries photos on an index, to learn what similarities strangers and known things reach.
+"""Calibrates open-set search: the similarities that known things and strangers (impostors) reach.
 
 A false match is a photo of something that the index does not hold, whose best similarity still reaches the
 threshold. That is the best of all the index's photos, so it rises as the index grows, and a rate for single
@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from metriclab.evaluation.blocks import blocks
+from metriclab.serving.confidence import fit_confidence
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.neighbours import Flat, Inverted
-from metriclab.serving.rates import fit_confidence
 from metriclab.serving.thresholds import ENOUGH, QUERIES, Calibration
 
 _OWN_PHOTOS = 1000
@@ -100,7 +100,7 @@ class _Searcher:
         own = np.array([self.numbers.get(label, -1) for label in labels.tolist()])
         scores, rows = self.gallery.search(queries, _LISTED)
         is_own, codec = self.classes[rows] == own[:, None], self.gallery.codec
-        itself = np.vecdot(queries, codec.decode(codec.rounded(queries)))
+        itself = np.vecdot(queries, codec.decode(codec.quantise(queries)))
         is_copy = scores > itself[:, None] - _COPY[codec.codes]
         other = np.where(is_own, -np.inf, scores).max(axis=1)
         if len(self.gallery) > _LISTED and (lost := np.flatnonzero(is_own.all(axis=1))).size:

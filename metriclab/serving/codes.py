@@ -1,4 +1,4 @@
-"""How an index stores a vector: whole, or in fewer dimensions and bits."""
+"""How an index compresses a vector: PCA to fewer dimensions, and scalar or binary quantisation."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -42,7 +42,7 @@ class Codec:
         return f"{self.dim} dimensions in {self.codes}"
 
     @property
-    def is_whole(self) -> bool:
+    def is_lossless(self) -> bool:
         return self.codes == "float32" and self.projection is None
 
     @property
@@ -59,10 +59,10 @@ class Codec:
         return self.decode(self.encode(vectors)) if self.codes == "binary" else self._project(vectors)
 
     def encode(self, vectors: np.ndarray) -> np.ndarray:
-        if self.is_whole:
+        if self.is_lossless:
             return vectors
         parts = [vectors[part] for part in blocks(len(vectors), 2**14)] or [vectors]
-        return np.concatenate([self.rounded(self._project(part)) for part in parts])
+        return np.concatenate([self.quantise(self._project(part)) for part in parts])
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         if self.codes == "binary":
@@ -79,7 +79,7 @@ class Codec:
         projected = vectors @ self.projection[:, :-1].T + self.projection[:, -1]
         return projected / np.sqrt(np.vecdot(projected, projected) + np.float32(1e-30))[:, None]
 
-    def rounded(self, vectors: np.ndarray) -> np.ndarray:
+    def quantise(self, vectors: np.ndarray) -> np.ndarray:
         """The codes of vectors that are projected already."""
         if self.codes == "binary":
             return np.packbits(vectors > 0, axis=1)

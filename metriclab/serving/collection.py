@@ -13,7 +13,7 @@ from metriclab.data.check import check_samples
 from metriclab.data.copies import content_hashes, merged_groups
 from metriclab.data.npz import read_npz
 from metriclab.data.readers.glyphs import read_glyphs
-from metriclab.data.readers.images import READERS, call, read_images, settings_for
+from metriclab.data.readers.images import READERS, call_reader, read_images, settings_for
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
@@ -82,7 +82,7 @@ def held_out_photos(model: Model) -> dict[str, Samples]:
     root = Path(data.get("root") or "").expanduser()
     root = next(filter(Path.exists, (folder / root for folder in (Path(), *run.path.parents))), root)
     with suppress(InputError, OSError):
-        samples, parts = call(reader, settings_for(reader, data | {"root": root})), {}
+        samples, parts = call_reader(reader, settings_for(reader, data | {"root": root})), {}
         for part, file in files.items():
             rows = read_npz(file, ("paths", "labels"))
             parts[part] = samples.take(

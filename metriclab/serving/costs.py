@@ -5,7 +5,7 @@ import numpy as np
 from metriclab.serving.neighbours import NEIGHBOURS, neighbours_within
 
 
-def cost_in_words(
+def describe_cost(
     name: str, whole: np.ndarray, queries: np.ndarray, gallery: np.ndarray, labels: np.ndarray, source: str
 ) -> str:
     """Some photos search each other: as `whole` vectors, and then as the cheaper `queries` and `gallery`."""

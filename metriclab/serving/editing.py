@@ -44,7 +44,7 @@ def add(
 
 def remove(file: IndexFile, model: Model, paths: Any) -> None:
     spellings = {path: (path, path_under(file.root, path)) for path in _texts(paths, "paths")}
-    held = file.held({each for both in spellings.values() for each in both})
+    held = file.stored_paths({each for both in spellings.values() for each in both})
     there, dropped = set(held), set()
     for path, both in spellings.items():
         if not there.intersection(both):
@@ -56,7 +56,7 @@ def remove(file: IndexFile, model: Model, paths: Any) -> None:
         append(file, model, dropped, [], np.empty((0, model.dim), np.float32))
 
 
-def labelled(model: Model, queries: Any) -> HeldOut:
+def embed_labelled(model: Model, queries: Any) -> HeldOut:
     if not isinstance(queries, Embeddings):
         queries = model.embeddings_in(queries) if is_npz(queries) else model.embed_collection(queries)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(queries.labels != ""))[:_MOST_QUERIES]

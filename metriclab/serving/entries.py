@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     label: str
     box: Box | None = None
     digest: str = ""  # of the file's bytes; "" for a vector that came without its photo
-    stamp: str = ""  # while the file's stays the same, so does its digest
+    signature: str = ""  # the file's `stat_signature`; while that stays the same, so does the digest
     origin: int = SOURCE
 
     @property
@@ -32,15 +32,15 @@ class Entry(NamedTuple):
         return self.digest, self.box
 
 
-def entry_of(path: Any, label: Any, box: Any, digest: Any, stamp: Any, origin: Any = SOURCE) -> Entry:
+def entry_of(path: Any, label: Any, box: Any, digest: Any, signature: Any, origin: Any = SOURCE) -> Entry:
     """From what was stored as JSON."""
-    return Entry(str(path), str(label), tuple(box) if box else None, str(digest), str(stamp), int(origin))
+    return Entry(str(path), str(label), tuple(box) if box else None, str(digest), str(signature), int(origin))
 
 
 class Entries:
     """One JSON list for each entry, end to end, so that a search parses only those that it finds.
 
-    Digests and stamps, which only an update needs, lie apart and compressed, except in format 1.
+    Digests and signatures, which only an update needs, lie apart and compressed, except in format 1.
     """
 
     def __init__(self, archive: Archive) -> None:
@@ -51,7 +51,7 @@ class Entries:
     @staticmethod
     def arrays(entries: Sequence[Entry]) -> dict[str, np.ndarray]:
         lines = [_bytes(_ENCODE((e.path, e.label, e.box or 0, "", "", e.origin))) for e in entries]
-        files = _ENCODE([[entry.digest for entry in entries], [entry.stamp for entry in entries]])
+        files = _ENCODE([[entry.digest for entry in entries], [entry.signature for entry in entries]])
         return {
             "entries.text": as_array(b"".join(lines)),
             "entries.starts": np.cumsum([0, *map(len, lines)], dtype=np.int64),
@@ -71,7 +71,7 @@ class Entries:
         except (ValueError, TypeError):
             raise Damaged(self._archive.path, f"entry {row} cannot be read") from None
 
-    def whole(self) -> list[Entry]:
+    def read_all(self) -> list[Entry]:
         entries = map(self.__getitem__, range(len(self)))
         if "entries.files" not in self._archive:
             return list(entries)

@@ -20,11 +20,11 @@ def export_onnx(model: Model, path: str | Path) -> float:
     It takes `images`, float32 N × 3 × H × W in 0..1 (or a head's `vectors`), and gives `embeddings`.
     If the check fails, whatever was at `path` stays.
     """
-    from metriclab.runs.conversion import joined
+    from metriclab.runs.conversion import merge_weights
 
     path = output_file(path, _EXPORT)
     served = model.served if model.precision == "int8" and model.served else exported(model.stored)
-    graph = joined(served.graph)
+    graph = merge_weights(served.graph)
     for key, value in _metadata(model).items():
         graph.metadata_props.add(key=key, value=value)
     with replacing(path) as scratch:

@@ -68,15 +68,15 @@ def exported(stored: StoredModel) -> Served:
         graph, _, error = to_graph(load_model(stored))
         return Served(graph, error)
 
-    return kept(stored, "float32", export)
+    return cached_graph(stored, "float32", export)
 
 
-def kept(stored: StoredModel, precision: str, make: Callable[[], Served]) -> Served:
+def cached_graph(stored: StoredModel, precision: str, make: Callable[[], Served]) -> Served:
     """What `make` gives, now or earlier. A file that is damaged, or another model's, is made again."""
     if stored.archive and f"{precision}.onnx" in stored.archive:
         return Served.read(stored.archive, precision)
     beside, header = stored.place / f"graph.{precision}", {"format": _FORMAT, "model": stored.fingerprint}
-    # An index's fingerprint is only its own word, which must not decide what other models are served by.
+    # An index may state any fingerprint, so its path is in the key too, which keeps it from other models.
     key = f"{stored.fingerprint} {stored.place.resolve()}"
     for place in (lambda: beside, lambda: cached_file(key, precision)):
         with suppress(InputError, OSError):

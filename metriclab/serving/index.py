@@ -16,20 +16,20 @@ from metriclab.errors import InputError
 from metriclab.messages import counted
 from metriclab.range_checks import require_count
 from metriclab.serving import editing
+from metriclab.serving.confidence import confidence_of
 from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import Model
-from metriclab.serving.neighbours import NEIGHBOURS, Found, can_use_faiss, without_own
-from metriclab.serving.queries import embedded
-from metriclab.serving.rates import confidence_of
+from metriclab.serving.neighbours import NEIGHBOURS, Neighbours, can_use_faiss, without_own
+from metriclab.serving.queries import embed_queries
 from metriclab.serving.thresholds import FALSE_MATCH_RATE, Threshold
-from metriclab.serving.writing import Contents, rewrite, sole_writer
+from metriclab.serving.writing import Contents, rewrite, write_lock
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
 
 NEAR_DUPLICATE = 0.95
-_PATIENCE = 30  # seconds that a change waits for another writer
+_LOCK_TIMEOUT = 30  # seconds that a change waits for another writer
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Index:
         how, codec = "exact search", self._file.codec
         if self.recall is not None:
             how = f"approximate search, measured to find {self.recall:.1%} of the {NEIGHBOURS} nearest"
-        stored = "" if codec.is_whole else f" as {codec}"
+        stored = "" if codec.is_lossless else f" as {codec}"
         return f"{self._name}: {counted(len(self), 'photo')}{stored}, {how}."
 
     @cached_property
@@ -126,7 +126,7 @@ class Index:
             threshold = calibrated.similarity if calibrated else -1.0
         else:
             _require_similarity("threshold", threshold)
-        photos, vectors = embedded(self.model, queries)
+        photos, vectors = embed_queries(self.model, queries)
         results = []
         for photo, scores, rows in zip(
             photos, *file.search(file.codec.query(vectors), int(k), exact), strict=True
@@ -148,7 +148,7 @@ class Index:
             labels: One for all, or one for each. By default only a folder or CSV gives any.
             paths: What to call each. By default a file goes by its path, and anything else by a hash.
         """
-        found = embedded(self.model, photos)
+        found = embed_queries(self.model, photos)
         with self._changing() as file:
             return editing.add(file, self.model, *found, labels, paths)
 
@@ -159,7 +159,7 @@ class Index:
 
     def calibrate(self, queries: "str | Path | Samples | Embeddings") -> None:
         """Set the threshold and confidence from labelled `queries` like those to come, for good."""
-        photos = editing.labelled(self.model, queries)
+        photos = editing.embed_labelled(self.model, queries)
         with self._changing() as file:
             contents = replace(Contents.of(file), queries=photos)
             editing.require_enough((entry.label for entry in contents.entries), photos)
@@ -180,13 +180,13 @@ class Index:
 
     def duplicates(self, similarity: float = NEAR_DUPLICATE) -> list[list[Match]]:
         """Sets of photos in which each is at least this similar to another, as its `similarity` says."""
-        from metriclab.data.copies import connected
+        from metriclab.data.copies import component_ids
 
         _require_similarity("similarity", similarity)
         file = self._file
         own, (scores, rows) = _neighbours(file, NEIGHBOURS)
         close = scores >= similarity - 1e-6  # a copy's similarity can round to just under 1
-        members = connected(len(own), np.array([close.nonzero()[0], own.searchsorted(rows[close])]))
+        members = component_ids(len(own), np.array([close.nonzero()[0], own.searchsorted(rows[close])]))
         sets: dict[int, list[Match]] = {}
         for at in np.flatnonzero(close.any(axis=1)).tolist():
             sets.setdefault(members[at], []).extend(_matches(file, scores[at, :1], own[[at]]))
@@ -210,13 +210,13 @@ class Index:
 
     @contextmanager
     def _changing(self) -> Iterator[IndexFile]:
-        with self._lock, sole_writer(self._file.path, _PATIENCE):
+        with self._lock, write_lock(self._file.path, _LOCK_TIMEOUT):
             self.reload()
             yield self._file
             self.reload()
 
 
-def _neighbours(file: IndexFile, k: int) -> tuple[np.ndarray, Found]:
+def _neighbours(file: IndexFile, k: int) -> tuple[np.ndarray, Neighbours]:
     """The row of each photo, and its nearest others."""
     own, vectors = file.rows(), file.codec.decode(file.codes())
     if file.codec.codes == "int8":  # so that a copy's similarity is 1, whatever rounding did to its length

@@ -18,7 +18,7 @@ from metriclab.serving.codes import Codec
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.entries import NAME, Entries, Entry, entry_of
 from metriclab.serving.model import Model
-from metriclab.serving.neighbours import Flat, Found, Inverted, scan
+from metriclab.serving.neighbours import Flat, Inverted, Neighbours, exact_search
 from metriclab.serving.thresholds import Calibration
 
 FORMAT, KEY = 2, "metriclab.index"
@@ -49,7 +49,7 @@ class Header:
 
 
 class IndexFile:
-    """Its rows are those of the `gallery`, less the `dead` ones, and then the `added` ones."""
+    """Its rows are those of the `gallery`, less the `deleted` ones, and then the `added` ones."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
@@ -68,7 +68,7 @@ class IndexFile:
         self.threshold = lru_cache(16)(self.calibration.threshold)
 
     def __len__(self) -> int:
-        return len(self.gallery) - len(self.dead) + len(self.added)
+        return len(self.gallery) - len(self.deleted) + len(self.added)
 
     @cached_property
     def root(self) -> Path | None:
@@ -99,28 +99,28 @@ class IndexFile:
         return os.path.join(self.root, entry.path.replace("/", os.sep))  # noqa: PTH118 (for speed)
 
     def rows(self) -> np.ndarray:
-        return np.delete(np.arange(self._first_added + len(self.added)), self.dead)
+        return np.delete(np.arange(self._first_added + len(self.added)), self.deleted)
 
     def codes(self) -> np.ndarray:
         """Of each of `rows`."""
         if not self.archive.records:
             return self.gallery.codes
-        return np.concatenate([np.delete(self.gallery.codes, self.dead, 0), self._added.codes])
+        return np.concatenate([np.delete(self.gallery.codes, self.deleted, 0), self._added.codes])
 
-    def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Found:
+    def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Neighbours:
         """`queries` are as the codec gives them."""
         self._release_once()  # so that a lone search never holds the model's pages and the vectors' together
         if not self.archive.records:
             return self.gallery.search(queries, k, exact)
-        k, most = min(k, len(self)), k + len(self.dead)
+        k, most = min(k, len(self)), k + len(self.deleted)
         width = min(2 * k, most)
         while True:
             scores, rows = self.gallery.search(queries, width, exact)
-            alive = ~np.isin(rows, self.dead)
+            alive = ~np.isin(rows, self.deleted)
             if width == most or (alive.sum(axis=1) >= k).all():
                 break
             width = min(4 * width, most)
-        more = scan(queries, self._added.vectors, k)
+        more = exact_search(queries, self._added.vectors, k)
         scores = np.hstack([np.where(alive, scores, -np.inf), more[0]])
         best = (-scores).argsort(axis=1, kind="stable")[:, :k]
         rows = np.hstack([rows, more[1] + self._first_added])
@@ -131,9 +131,9 @@ class IndexFile:
         text = json.dumps([sorted(paths), self.entries.rows_of(paths), entries])
         return text.encode() + b"\n" + codes.tobytes()
 
-    def held(self, paths: set[str]) -> list[str]:
+    def stored_paths(self, paths: set[str]) -> list[str]:
         """The path of each entry that has one of these."""
-        rows = np.setdiff1d(self.entries.rows_of(paths), self.dead).astype(int).tolist()
+        rows = np.setdiff1d(self.entries.rows_of(paths), self.deleted).astype(int).tolist()
         return [entry.path for entry in (*map(self.entry, rows), *self.added) if entry.path in paths]
 
     def _unpack(self) -> None:
@@ -146,7 +146,7 @@ class IndexFile:
             arrays = get("cells.starts", "int64"), get("cells.centres", "float32", 2)
             lists, verify = get("cells.lists", verified=False), partial(archive.verify, "cells.lists")
             self.gallery = Inverted(codec, lists, *arrays, header.probes, header.recall or 0, verify)
-        else:  # as are format 1's cells, until it is upgraded
+        else:  # an approximate index of format 1 is searched exactly too, until it is upgraded
             self.gallery = Flat(
                 codec, get("vectors", codec.dtype, 2, False), partial(archive.verify, "vectors")
             )
@@ -170,11 +170,11 @@ class IndexFile:
     def _replay(self) -> None:
         added: dict[str, list[tuple[Entry, np.ndarray]]] = {}
         self.dropped: set[str] = set()  # paths that were removed or replaced since the file was written
-        dead, codec = set(), self.codec
+        deleted, codec = set(), self.codec
         for record in self.archive.records:
             text, _, content = record.partition(b"\n")
             paths, rows, entries = json.loads(text)
-            dead.update(rows)
+            deleted.update(rows)
             self.dropped.update(paths)
             for path in paths:
                 added.pop(path, None)
@@ -185,8 +185,8 @@ class IndexFile:
         pairs = [pair for each in added.values() for pair in each]
         self.added, self._first_added = [entry for entry, _ in pairs], len(self.gallery)
         codes = np.array([code for _, code in pairs], np.uint8).reshape(-1, codec.size)
-        self._added, self.dead = Flat(codec, codes.view(codec.dtype)), np.array(sorted(dead), np.int64)
-        if not (len(self) and ((self.dead >= 0) & (self.dead < len(self.gallery))).all()):
+        self._added, self.deleted = Flat(codec, codes.view(codec.dtype)), np.array(sorted(deleted), np.int64)
+        if not (len(self) and ((self.deleted >= 0) & (self.deleted < len(self.gallery))).all()):
             raise ValueError
 
 

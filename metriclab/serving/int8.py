@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from metriclab.runs.runtime import Graph, as_batch
-from metriclab.serving.costs import cost_in_words
+from metriclab.serving.costs import describe_cost
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.graphs import Served, exported
 
@@ -33,7 +33,7 @@ def quantise(model: "Model") -> Served:
     held_out = {name: HeldOut(_embedded(graph, each), labels) for name, (each, labels) in pixels.items()}
     after = held_out[part].vectors if part else _embedded(graph, photos)
     before = _embedded(whole.graph, photos)
-    cost = cost_in_words("int8", before, after, after, pixels[part][1], "held-out photos") if part else ""
+    cost = describe_cost("int8", before, after, after, pixels[part][1], "held-out photos") if part else ""
     return Served(graph, whole.error + float(np.linalg.norm(after - before, axis=1).max()), cost, held_out)
 
 
@@ -46,7 +46,7 @@ def cost_of_int8(model: "Model", given: "Samples | None" = None) -> str:
     if not photos:
         return "The cost of int8 was not measured, since no held-out photos are at hand."
     before, after = (_embedded(each.graph, photos) for each in (exported(model.stored), model.served))
-    return cost_in_words("int8", before, after, after, labels, "of these photos")
+    return describe_cost("int8", before, after, after, labels, "of these photos")
 
 
 def _pixels(model: "Model", samples: "Samples", count: int) -> tuple[list[np.ndarray], np.ndarray]:

@@ -19,7 +19,7 @@ from metriclab.runs.runtime import as_batch
 from metriclab.runs.stored import NotExportable, StoredModel
 from metriclab.serving import hardware, int8
 from metriclab.serving.embeddings import Embeddings, HeldOut, is_npz
-from metriclab.serving.graphs import Served, exported, kept, require_torch
+from metriclab.serving.graphs import Served, cached_graph, exported, require_torch
 from metriclab.serving.photos import as_photos
 
 if TYPE_CHECKING:
@@ -67,9 +67,9 @@ class Model:
     @cached_property
     def data_settings(self) -> dict[str, Any]:
         """How its training data was read."""
-        from metriclab.data.readers.images import lasting_settings
+        from metriclab.data.readers.images import reader_settings
 
-        return lasting_settings(self._data_settings())
+        return reader_settings(self._data_settings())
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -86,7 +86,7 @@ class Model:
         """Its graph, unless it is one of the few built-in networks that only PyTorch can run."""
         with self._lock:
             if self.precision == "int8":
-                return kept(self.stored, "int8", lambda: int8.quantise(self))
+                return cached_graph(self.stored, "int8", lambda: int8.quantise(self))
             try:
                 return exported(self.stored)
             except NotExportable as error:

@@ -1,4 +1,4 @@
-"""Finds the nearest stored vectors: exactly by NumPy or, in a large gallery, by FAISS's inverted file."""
+"""Finds the nearest stored vectors: exactly by NumPy or, in a large gallery, by FAISS's inverted file (IVF)."""
 
 import struct
 import sys
@@ -16,11 +16,11 @@ from metriclab.evaluation.blocks import blocks
 from metriclab.serving.codes import Codec
 
 NEIGHBOURS = 10
-Found = tuple[np.ndarray, np.ndarray]  # each query's similarities and rows, best first
+Neighbours = tuple[np.ndarray, np.ndarray]  # each query's similarities and rows, best first
 _PRODUCTS = 2**25  # held at once
 
 
-def scan(queries: np.ndarray, vectors: np.ndarray, k: int) -> Found:
+def exact_search(queries: np.ndarray, vectors: np.ndarray, k: int) -> Neighbours:
     """The `k` nearest, exactly. Ties go to the earlier row, whatever other queries there are."""
     k, slack = min(k, len(vectors)), (vectors.shape[1] + 16) * 2.0**-23  # above float32's error
     scores, rows = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
@@ -38,7 +38,7 @@ def scan(queries: np.ndarray, vectors: np.ndarray, k: int) -> Found:
     return scores, rows
 
 
-def without_own(found: Found, own: np.ndarray) -> Found:
+def without_own(found: Neighbours, own: np.ndarray) -> Neighbours:
     """Lists that are one shorter, and lack each query's `own` row. A copy may have come before it."""
     order = (found[1] == own[:, None]).argsort(axis=1, kind="stable")[:, :-1]
     return np.take_along_axis(found[0], order, 1), np.take_along_axis(found[1], order, 1)
@@ -46,7 +46,7 @@ def without_own(found: Found, own: np.ndarray) -> Found:
 
 def neighbours_within(queries: np.ndarray, gallery: np.ndarray, k: int) -> np.ndarray:
     """The rows nearest to each query, which is the gallery's row of the same number."""
-    return without_own(scan(queries, gallery, k + 1), np.arange(len(queries)))[1]
+    return without_own(exact_search(queries, gallery, k + 1), np.arange(len(queries)))[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,35 +70,35 @@ class Flat:
     def vectors(self) -> np.ndarray:
         return self.codec.decode(self.codes)
 
-    def search(self, queries: np.ndarray, k: int, exact: bool = True) -> Found:
-        return scan(queries, self.vectors, k)
+    def search(self, queries: np.ndarray, k: int, exact: bool = True) -> Neighbours:
+        return exact_search(queries, self.vectors, k)
 
 
 @dataclass(frozen=True, eq=False)
 class Inverted:
-    """The codes cell by cell, laid out as FAISS's inverted lists, which it searches where they lie."""
+    """An inverted file (IVF): the codes in one list for each k-means cluster, which FAISS searches in place."""
 
     codec: Codec
-    lists: np.ndarray  # `lists_front`, and then each cell's codes and row numbers
-    starts: np.ndarray  # the first row of each cell, and then the number of rows
+    lists: np.ndarray  # `lists_header`, and then each list's codes and row numbers
+    starts: np.ndarray  # the first row of each list, and then the number of rows
     centres: np.ndarray
-    probes: int  # cells that a query scans
+    probes: int  # the lists that a query scans: FAISS's nprobe
     recall: float  # of the 10 nearest, as measured
     verify: Callable[[int, int], None] = lambda start, stop: None  # takes a range of the lists' bytes
 
     def __post_init__(self) -> None:
-        # FAISS then reads nothing of a stranger's file but numbers that are known to be in range.
-        front = lists_front(self.starts, self.codec)
+        # FAISS then reads nothing of an untrusted file but numbers that are known to be in range.
+        header = lists_header(self.starts, self.codec)
         if not (
             self.centres.shape == (len(self.starts) - 1, self.codec.dim)
             and 0 < self.probes <= len(self.centres)
             and self.starts[0] == 0 <= np.diff(self.starts).min()
             and self.starts.min() == 0
-            and len(self.lists) == len(front) + len(self) * (self.codec.size + 8)
-            and self.lists[: len(front)].tobytes() == front
+            and len(self.lists) == len(header) + len(self) * (self.codec.size + 8)
+            and self.lists[: len(header)].tobytes() == header
             and np.isfinite(self.centres).all()
         ):
-            raise ValueError("The cells do not fit each other.")
+            raise ValueError("The inverted lists do not fit each other.")
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -107,31 +107,31 @@ class Inverted:
     def codes(self) -> np.ndarray:
         self.verify(0, len(self.lists))
         size, spans = self.codec.size, zip(self._offsets, np.diff(self.starts).tolist(), strict=False)
-        cells = [self.lists[start : start + count * size] for start, count in spans]
-        return np.concatenate(cells).reshape(-1, size).view(self.codec.dtype)
+        parts = [self.lists[start : start + count * size] for start, count in spans]
+        return np.concatenate(parts).reshape(-1, size).view(self.codec.dtype)
 
     @cached_property
     def vectors(self) -> np.ndarray:
         return self.codec.decode(self.codes)
 
-    def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Found:
+    def search(self, queries: np.ndarray, k: int, exact: bool = False) -> Neighbours:
         if exact or not can_use_faiss() or not len(queries):
-            return scan(queries, self.vectors, k)
+            return exact_search(queries, self.vectors, k)
         quantizer, index = self._faiss
-        cells, k = quantizer.search(queries, self.probes)[1], min(k, len(self))
-        for cell in cells[self._unverified[cells]].tolist():
-            if self._unverified[cell]:
-                self.verify(*self._offsets[cell : cell + 2])
-                self._unverified[cell] = False
-        unused = np.zeros(cells.shape, np.float32)  # the centres' similarities, which only residuals need
+        probed, k = quantizer.search(queries, self.probes)[1], min(k, len(self))
+        for number in probed[self._unverified[probed]].tolist():
+            if self._unverified[number]:
+                self.verify(*self._offsets[number : number + 2])
+                self._unverified[number] = False
+        unused = np.zeros(probed.shape, np.float32)  # the centroids' similarities, which only residuals need
         if self.codec.codes == "binary":
-            distances, rows = index.search_preassigned(np.packbits(queries > 0, axis=1), k, cells, unused)
+            distances, rows = index.search_preassigned(np.packbits(queries > 0, axis=1), k, probed, unused)
             scores = 1 - distances * (2 / self.codec.dim)
         else:
-            scores, rows = index.search_preassigned(queries, k, cells, unused)
-        if rows.min() < 0 or rows.max() >= len(self):  # the cells held too few
+            scores, rows = index.search_preassigned(queries, k, probed, unused)
+        if rows.min() < 0 or rows.max() >= len(self):  # the probed lists held too few
             short = ((rows < 0) | (rows >= len(self))).any(axis=1)
-            scores[short], rows[short] = scan(queries[short], self.vectors, k)
+            scores[short], rows[short] = exact_search(queries[short], self.vectors, k)
         if (scores[:, 1:] == scores[:, :-1]).any():
             rows = np.take_along_axis(rows, np.lexsort((rows, -scores)), 1)
         return scores, rows
@@ -172,14 +172,14 @@ def can_use_faiss() -> bool:
     return sys.platform != "darwin" or "torch" not in sys.modules or "faiss" in sys.modules
 
 
-def lists_front(starts: np.ndarray, codec: Codec) -> bytes:
+def lists_header(starts: np.ndarray, codec: Codec) -> bytes:
     count = len(starts) - 1
     return struct.pack("<4sQQ4sQ", b"ilar", count, codec.size, b"full", count) + np.diff(starts).tobytes()
 
 
 def as_lists(codes: np.ndarray, order: np.ndarray, starts: np.ndarray, codec: Codec) -> np.ndarray:
     """The `lists` of an `Inverted` whose rows are `codes[order]`."""
-    content = bytearray(lists_front(starts, codec))
+    content = bytearray(lists_header(starts, codec))
     for start, stop in pairwise(starts.tolist()):
         content += codes[order[start:stop]].tobytes() + np.arange(start, stop, dtype=np.int64).tobytes()
     return np.frombuffer(content, np.uint8)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from metriclab.data.bit_depth import rescale, to_uint8
 from metriclab.data.decoding import Box, Picture, decode_bytes, open_image, to_rgb
-from metriclab.data.depth import keeping_contrast, scaled
 from metriclab.errors import InputError
 
 if TYPE_CHECKING:
@@ -129,15 +129,15 @@ def _from_array(values: Any, name: str) -> Image.Image:
 
 def _to_8_bits(pixels: np.ndarray, name: str, revision: int) -> Image.Image:
     # Colour outside the usual range has most likely been normalised, while grey comes in any range.
-    deep = pixels.ndim == 2 or (pixels.dtype == np.uint16 and pixels.shape[2] == 3)
+    high_bit_depth = pixels.ndim == 2 or (pixels.dtype == np.uint16 and pixels.shape[2] == 3)
     if pixels.dtype == np.uint8:
         return to_rgb(Image.fromarray(pixels))
-    if revision > 1 and deep and pixels.dtype.kind in "iuf" and np.isfinite(pixels).any():
-        return to_rgb(Image.fromarray(keeping_contrast(pixels)))
+    if revision > 1 and high_bit_depth and pixels.dtype.kind in "iuf" and np.isfinite(pixels).any():
+        return to_rgb(Image.fromarray(to_uint8(pixels)))
     white = 65535 if pixels.dtype == np.uint16 else 255 if pixels.dtype.kind in "iu" else 1
     if pixels.dtype.kind not in "iufb" or not -1e-3 <= pixels.min() <= pixels.max() <= white + 1e-3:
         raise InputError(
             f"The {pixels.dtype} values of {name} must lie in 0..{white}. "
             "Give plain pixels: the model normalises them itself."
         )
-    return to_rgb(Image.fromarray(scaled(pixels.astype(np.float32), 0, white)))
+    return to_rgb(Image.fromarray(rescale(pixels.astype(np.float32), 0, white)))

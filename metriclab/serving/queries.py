@@ -14,7 +14,7 @@ from metriclab.serving.photos import Photo, as_photos
 _SHORTEST = 32  # rows of a matrix that may be a grey photo
 
 
-def embedded(model: Model, given: Any) -> tuple[list[Photo], np.ndarray]:
+def embed_queries(model: Model, given: Any) -> tuple[list[Photo], np.ndarray]:
     """What each item is, as far as that is known, and its embedding."""
     if not isinstance(given, Embeddings) and is_npz(given):
         given = model.embeddings_in(given)

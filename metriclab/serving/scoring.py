@@ -19,7 +19,7 @@ def few(labels: np.ndarray) -> str:
     return f"{counted(len(names), 'class')} ({shown})" if names else "no class"
 
 
-def test_parts(samples: Samples) -> list[Samples]:
+def scored_parts(samples: Samples) -> list[Samples]:
     """The test rows of the source's own split, and any gallery that they search. Without a test, all rows."""
     if samples.splits is None or not (test := np.isin(samples.splits, ("test", "query"))).any():
         return [samples]
@@ -29,7 +29,7 @@ def test_parts(samples: Samples) -> list[Samples]:
     return [samples.take(rows) for rows in (test, gallery) if rows.any()]
 
 
-def joined(parts: list[Samples]) -> Samples:
+def concatenate(parts: list[Samples]) -> Samples:
     """Queries and any gallery as one table, so that copies are found across the two. `splits` parts them."""
     first, last = parts[0], parts[-1]
 

@@ -3,15 +3,41 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import Self
 
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.serving.rates import Rate
 
 FALSE_MATCH_RATE = 0.05
 ENOUGH = 19  # strangers, to speak of one in 20
 QUERIES = "of your queries"
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The fraction of some `photos`, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+    photos: int
+
+    @classmethod
+    def of(cls, events: np.ndarray, classes: np.ndarray | None = None) -> Self:
+        """Wilson's interval. The photos of a class tend to fare alike, and then count for fewer."""
+        fraction, count = float(events.mean()), float(len(events))
+        if classes is not None and 0 < fraction < 1:
+            residuals = np.bincount(np.unique(classes, return_inverse=True)[1], events - fraction)
+            variance = (residuals**2).sum() / count**2 * len(residuals) / max(len(residuals) - 1, 1)
+            count = min(count, fraction * (1 - fraction) / max(variance, 1e-12))
+        centre, total = count * fraction + _Z**2 / 2, count + _Z**2
+        half = _Z * math.sqrt(count * fraction * (1 - fraction) + _Z**2 / 4)
+        return cls(fraction, max((centre - half) / total, 0), min((centre + half) / total, 1), len(events))
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%}) of {self.photos:,}"
 
 
 @dataclass(frozen=True)

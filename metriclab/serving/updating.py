@@ -9,16 +9,16 @@ import numpy as np
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
 from metriclab.range_checks import require_count
-from metriclab.serving.clustering import EXACT_UP_TO
 from metriclab.serving.codes import Codec, checked_dim
-from metriclab.serving.costs import cost_in_words
+from metriclab.serving.costs import describe_cost
 from metriclab.serving.embeddings import Embeddings, HeldOut, is_npz
 from metriclab.serving.entries import FILE, SOURCE, Entry, path_under
 from metriclab.serving.index_file import INDEX, IndexFile
 from metriclab.serving.int8 import cost_of_int8
+from metriclab.serving.ivf import EXACT_UP_TO
+from metriclab.serving.journal import open_journal
 from metriclab.serving.model import Model
-from metriclab.serving.work import work_for
-from metriclab.serving.writing import Contents, sole_writer, write_index
+from metriclab.serving.writing import Contents, write_index, write_lock
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
@@ -61,12 +61,12 @@ def update_index(
         dim: Keep only this many dimensions, by PCA. The default is all, or what the index has.
         codes: How each is stored: "float32", "int8" or "binary". The default is the index's, or float32.
     """
-    from metriclab.serving.source import Synchronised, synchronise
+    from metriclab.serving.sync import Synchronised, synchronise
 
     require_count("exact_up_to", exact_up_to, 0)
     checked_dim(model.dim, dim, codes or "float32")
     path = output_file(path, INDEX)
-    with sole_writer(path):
+    with write_lock(path):
         stored = None if rebuild or not (path.exists() and path.stat().st_size) else IndexFile(path)
         old = Contents(Codec("float32", model.dim), [], np.empty((0, model.dim), np.float32))
         if stored:
@@ -75,22 +75,22 @@ def update_index(
         root = None if isinstance(source, Embeddings) else source.root
         old = _rebased(old, root)
         rows = _not_removed(source.paths, old)
-        with work_for(path, model) as work:
+        with open_journal(path, model) as journal:
             if isinstance(source, Embeddings):
                 entries = list(map(Entry, source.paths[rows].tolist(), source.labels[rows].tolist()))
                 vectors = old.codec.encode(model.require_own(source)[rows])
                 found = Synchronised(replace(old, entries=entries, codes=vectors, root=None, mounts=()))
             else:
-                found = synchronise(model, source.take(rows), old, prune, work)
+                found = synchronise(model, source.take(rows), old, prune, journal)
             new = replace(_with_added(found.contents, old), columns=model.data_settings)
             if not prune:
-                _refuse_great_loss(old, new, path)
+                _refuse_mass_removal(old, new, path)
             counts = _counts(old, new)
             if model.precision == "int8" and not stored:
                 new = replace(
                     new, costs=(cost_of_int8(model, None if isinstance(source, Embeddings) else source),)
                 )
-            if new.codec.is_whole:
+            if new.codec.is_lossless:
                 new = _compressed(new, model, dim, codes or "float32")
             write_index(path, model, new, exact_up_to, stored)
     return Changes(*counts, found.embedded, found.skipped, found.unreachable)
@@ -103,7 +103,7 @@ def _model_for(stored: IndexFile, model: Model, dim: int | None, codes: str | No
         raise InputError(
             f"{stored.path} holds vectors from another model, not comparable with this one's. {again}"
         )
-    if not codec.is_whole and (dim or codec.dim, codes or codec.codes) != (codec.dim, codec.codes):
+    if not codec.is_lossless and (dim or codec.dim, codes or codec.codes) != (codec.dim, codec.codes):
         raise InputError(f"{stored.path} holds only {codec}, from which no other form can be made. {again}")
     if stored.header.precision == "int8":
         own = stored.model("cpu", "int8")
@@ -165,7 +165,7 @@ def _compressed(whole: Contents, model: Model, dim: int | None, codes: str) -> C
     test, vectors = model.held_out("test"), whole.codes
     few = len(vectors) < _MEASURED
     codec = Codec.fit(np.concatenate([vectors, test.vectors]) if test and few else vectors, dim, codes)
-    if codec.is_whole:
+    if codec.is_lossless:
         return whole
     photos, source = model.held_out("val") or test, "held-out photos"
     if not photos:
@@ -173,11 +173,11 @@ def _compressed(whole: Contents, model: Model, dim: int | None, codes: str) -> C
         rows = sample_of(encode(labels)[1], _MEASURED, per_turn=20)
         photos, source = HeldOut(vectors[rows], labels[rows]), "of the index's photos"
     sides = codec.query(photos.vectors), codec.decode(codec.encode(photos.vectors))
-    cost = cost_in_words(str(codec), photos.vectors, *sides, photos.labels, source)
+    cost = describe_cost(str(codec), photos.vectors, *sides, photos.labels, source)
     return replace(whole, codec=codec, codes=codec.encode(vectors), costs=(*whole.costs, cost))
 
 
-def _refuse_great_loss(old: Contents, new: Contents, path: Path) -> None:
+def _refuse_mass_removal(old: Contents, new: Contents, path: Path) -> None:
     paths, digests = {entry.path for entry in new.entries}, {entry.digest for entry in new.entries} - {""}
     lost = sum(entry.path not in paths and entry.digest not in digests for entry in old.entries)
     if lost > max(_FREELY_DROPPED, len(old.entries) / 2):

@@ -15,11 +15,11 @@ import numpy as np
 from metriclab.errors import InputError
 from metriclab.runs.archive import as_array, write_archive
 from metriclab.serving.calibration import calibrate
-from metriclab.serving.clustering import EXACT_UP_TO, arranged
 from metriclab.serving.codes import Codec
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.entries import Entries, Entry
 from metriclab.serving.index_file import FORMAT, KEY, TRIALS, Header, IndexFile
+from metriclab.serving.ivf import EXACT_UP_TO, build_gallery
 from metriclab.serving.model import Model
 from metriclab.serving.neighbours import Flat, Inverted
 
@@ -43,7 +43,7 @@ class Contents:
     @classmethod
     def of(cls, file: IndexFile) -> Self:
         file.archive.verify_all()
-        every, header = [*file.entries.whole(), *file.added], file.header
+        every, header = [*file.entries.read_all(), *file.added], file.header
         entries = [every[row] for row in file.rows().tolist()]
         earlier = json.loads(file.archive.get("removed").tobytes()) if "removed" in file.archive else []
         removed = frozenset({*earlier, *file.dropped} - {entry.path for entry in entries})
@@ -58,11 +58,12 @@ class Contents:
 
 
 @contextmanager
-def sole_writer(path: Path, patience: float = 1) -> Iterator[None]:
+def write_lock(path: Path, timeout: float = 1) -> Iterator[None]:
+    """Keep other processes from writing the index at `path`, waiting up to `timeout` seconds for them."""
     from filelock import FileLock, Timeout
 
     try:
-        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(patience, poll_interval=0.01)
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout, poll_interval=0.01)
     except Timeout:
         raise InputError(f"Another process is updating {path}. Try again when it has finished.") from None
     with held:  # the system drops the lock if its holder dies
@@ -72,7 +73,7 @@ def sole_writer(path: Path, patience: float = 1) -> Iterator[None]:
 
 
 def append(file: IndexFile, model: Model, paths: set[str], entries: list[Entry], vectors: np.ndarray) -> None:
-    """Drop the entries with `paths`, and add others. The sole writer must have opened `file`."""
+    """Drop the entries with `paths`, and add others. `file` must have been opened under the `write_lock`."""
     if file.header.format < FORMAT:
         rewrite(file, model, Contents.of(file))
         file = IndexFile(file.path)
@@ -94,7 +95,9 @@ def write_index(
     arrays = {name: as_array(content) for name, content in model.stored.files().items()}
     if model.served and (model.precision == "int8" or not model.stored.card.own):
         arrays |= model.served.arrays(model.graph_precision)
-    gallery, order = arranged(Flat(contents.codec, contents.codes), exact_up_to, old.gallery if old else None)
+    gallery, order = build_gallery(
+        Flat(contents.codec, contents.codes), exact_up_to, old.gallery if old else None
+    )
     entries, root = [contents.entries[row] for row in order.tolist()], contents.root
     parts = {"val": model.held_out("val"), "test": model.held_out("test"), "queries": contents.queries}
     held_out = {part: photos for part, photos in parts.items() if photos}
@@ -118,7 +121,11 @@ def write_index(
         calibration.confidence,
     )
     if isinstance(gallery, Inverted):
-        arrays |= {f"cells.{name}": getattr(gallery, name) for name in ("lists", "starts", "centres")}
+        arrays |= {
+            "cells.lists": gallery.lists,
+            "cells.starts": gallery.starts,
+            "cells.centres": gallery.centres,
+        }
     else:
         arrays["vectors"] = gallery.codes
     if contents.codec.projection is not None:

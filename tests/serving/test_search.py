@@ -48,7 +48,7 @@ def test_an_approximate_index_has_the_recall_that_it_states(build, tagged, maker
     assert 0.95 < recall < 1 and index.recall == pytest.approx(recall, abs=0.015)
     assert f"{index.recall:.1%}" in str(index)
     np.testing.assert_array_equal(rows_of(index.search(queries, 10, exact=True)), truth)
-    everything = rows_of(index.search(tagged(vectors[:1], [""]), 5000))  # more than its cells hold
+    everything = rows_of(index.search(tagged(vectors[:1], [""]), 5000))  # more than its probed lists hold
     assert sorted(everything[0]) == list(range(4000))
 
 

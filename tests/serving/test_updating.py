@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from metriclab import load
 from metriclab.errors import InputError
-from metriclab.serving import Index, source, update_index
+from metriclab.serving import Index, sync, update_index
 
 
 @pytest.fixture
@@ -123,13 +123,13 @@ def test_a_link_that_was_removed_is_dropped(model, photos, path, tmp_path):
 
 
 def test_a_photo_that_cannot_be_read_just_now_is_kept(model, photos, path, monkeypatch):
-    def digest(file, real=source.digest_of):
+    def digest(file, real=sync.digest_of):
         if file == photos / "c0/0.png":
             raise OSError(5, "Input/output error")
         return real(file)
 
     (photos / "c0/0.png").touch()
-    monkeypatch.setattr(source, "digest_of", digest)
+    monkeypatch.setattr(sync, "digest_of", digest)
     changes = update_index(model, photos, path)
     assert changes.unreachable == ("c0/0.png",) and counts(changes) == (0, 0, 0, 0)
 
@@ -186,8 +186,8 @@ update_index(load(sys.argv[1], "cpu"), *sys.argv[2:])"""
 def test_a_killed_update_keeps_what_it_had_embedded(run, model, photos, path):
     code = """import os, sys
 from metriclab.serving import load, update_index
-from metriclab.serving.work import Work
-Work.keep = lambda self, *row, real=Work.keep: os._exit(9) if self.done == 16 else real(self, *row)
+from metriclab.serving.journal import Journal
+Journal.append = lambda self, *row, real=Journal.append: os._exit(9) if self.done == 16 else real(self, *row)
 update_index(load(sys.argv[1], "cpu"), *sys.argv[2:])"""
     again = path.with_name("again.index")
     assert subprocess.run([sys.executable, "-c", code, run, photos, again]).returncode == 9
@@ -216,7 +216,7 @@ def test_the_file_has_the_usual_permissions_or_keeps_its_own(model, photos, path
     assert path.stat().st_mode & 0o777 == 0o640
 
 
-def test_a_large_index_keeps_its_cells_through_a_small_update(model, tagged, makers, tmp_path):
+def test_a_large_index_keeps_its_centroids_through_a_small_update(model, tagged, makers, tmp_path):
     vectors, labels = makers.clustered(200, 10)
     update_index(model, tagged(vectors[:1900], labels[:1900]), tmp_path / "index", exact_up_to=0)
     centres = Index(tmp_path / "index")._file.gallery.centres

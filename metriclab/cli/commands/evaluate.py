@@ -148,10 +148,10 @@ def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], di
     if args.gallery:
         parts.append(_labelled(images.read(model, args.gallery, scored=True), args.gallery))
     elif images.kind or parts[0].benchmark:
-        parts = scoring.test_parts(parts[0])
+        parts = scoring.scored_parts(parts[0])
     if not args.ignore_cameras and len({part.cameras is None for part in parts}) > 1:
         raise InputError("Only the queries or only the gallery has cameras. Give both, or --ignore-cameras.")
-    samples = scoring.joined(parts)
+    samples = scoring.concatenate(parts)
     if model.data_settings.get("detect_catch_all", True):
         samples = scoring.without_catch_alls(samples, [*(args.junk or ()), *(args.distractors or ())])
     if args.ignore_groups:

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--standardize", action="store_true", help="scale columns to unit variance, for the baseline too")
     scoring = parser.add_mutually_exclusive_group().add_argument
     scoring(
-        "--holdout", type=float, default=0.25, metavar="SHARE", help="of rows to score on (default: 0.25)"
+        "--holdout", type=float, default=0.25, metavar="FRACTION", help="of rows to score on (default: 0.25)"
     )
     scoring("--test", type=_path, metavar="TABLE", help="score on this table instead")
     add("--seed", type=int, default=0, help="for the split and the model (default: 0)")
@@ -62,7 +62,7 @@ def _setting(text: str) -> tuple[str, object]:
 
 
 def run(args: argparse.Namespace) -> int:
-    # scikit-learn and numba load many lasting objects. Searching them for garbage, as they load and again
+    # scikit-learn and numba load many long-lived objects. Searching them for garbage, as they load and again
     # at exit, would take a third of the command's time.
     atexit.register(gc.freeze)
     gc.disable()

@@ -41,7 +41,7 @@ def settings_for(reader: Callable[..., Samples], data: Settings) -> Settings:
     return {key: value for key, value in data.items() if key in parameters}
 
 
-def lasting_settings(data: Settings) -> Settings:
+def reader_settings(data: Settings) -> Settings:
     """Those of a run's `data` settings that also say how to read other images. `_target_` is never one."""
     names = {name for reader in READERS.values() for name in settings_for(reader, data)}
     names = (names | {"set_aside", "detect_catch_all"}) - {"root", "image_root", "download", "require_labels"}
@@ -62,7 +62,7 @@ def read_images(
     """Every image in a folder, a CSV or a benchmark, or a single image. Those without a label have "".
 
     Args:
-        remembered: A run's `lasting_settings`, which count where they apply.
+        remembered: A run's `reader_settings`, which count where they apply.
         data: One of `READERS`, if not `kind_of(path)`.
         settings: For the reader, as in training.
     """
@@ -76,14 +76,14 @@ def read_images(
     usual = settings_for(READERS[kind], (remembered or {}) | {"require_labels": False})
     usual = _present(usual, path) if kind == "csv" else usual
     try:
-        return call(READERS[kind], usual | settings | {"root": path})
+        return call_reader(READERS[kind], usual | settings | {"root": path})
     except InputError as error:
         if data or kind not in _BENCHMARK_FILES:
             raise
         raise InputError(f"{error} If {path} is not data={kind}, add data=folder.") from None
 
 
-def call(reader: Callable[..., Samples], settings: Settings) -> Samples:
+def call_reader(reader: Callable[..., Samples], settings: Settings) -> Samples:
     """What `reader` gives for `settings`, once their names and types are checked."""
     try:
         return validate_call(config={"arbitrary_types_allowed": True})(reader)(**settings)

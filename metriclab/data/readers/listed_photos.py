@@ -15,7 +15,7 @@ from metriclab.data.readers.locating import existing_folder, is_clutter
 from metriclab.errors import InputError
 from metriclab.messages import some
 
-PROBES = 100  # rows, spread over the list, that stand for all of it
+SAMPLED_ROWS = 100  # rows, spread over the list, that stand for all of it
 _NEAR = 200  # folders
 
 
@@ -26,17 +26,17 @@ def locate(
 
     That folder is `image_root`, or else the list's own, or else the one near it that has the photos.
     """
-    root, notes, probes = listing.parent.resolve(), [], _probes(paths)
+    root, notes, sampled = listing.parent.resolve(), [], _sampled(paths)
     spellings = partial(_spellings, cache(_entries))  # each folder is listed once
 
     def found(folder: Path) -> int:
-        return sum(bool(spellings(folder, path)) for path in probes)
+        return sum(bool(spellings(folder, path)) for path in sampled)
 
     if image_root is not None:
         beside = root / Path(image_root).expanduser()
         root = existing_folder(beside if beside.is_dir() else image_root)
     elif not found(root):
-        fitting = [folder for folder in _folders_near(root) if 2 * found(folder) > len(probes)]
+        fitting = [folder for folder in _folders_near(root) if 2 * found(folder) > len(sampled)]
         names = [os.path.relpath(folder, root) for folder in fitting]
         if len(fitting) > 1:
             places = f"in {names[0]} or in {names[1]}"
@@ -45,7 +45,7 @@ def locate(
             root, notes = fitting[0].resolve(), [f"Found the photos of {listing.name} in {names[0]}."]
 
     rows: np.ndarray | range = range(len(paths))
-    if all(spellings(root, path) in ([], [path]) for path in probes):
+    if all(spellings(root, path) in ([], [path]) for path in sampled):
         letters = paths.view(np.uint32).reshape(len(paths), -1)
         rows = np.flatnonzero(letters.max(axis=1) > 127) if letters.max() > 127 else range(0)
     renamed = {}
@@ -61,11 +61,11 @@ def locate(
     return paths, root, notes
 
 
-def mostly_missing(paths: np.ndarray, root: Path, share: float = 0.5) -> str:
-    """What to say if over `share` of many files are missing, or else "". A line each would hide the cause."""
-    probes = _probes(paths)
-    missing = [path for path in probes if not os.path.exists(root / path)]  # noqa: PTH110 (Path.exists can raise)
-    if len(missing) <= max(share * len(probes), 5):
+def mostly_missing(paths: np.ndarray, root: Path, fraction: float = 0.5) -> str:
+    """What to say if over `fraction` of many files are missing, or else "". A line each would hide the cause."""
+    sampled = _sampled(paths)
+    missing = [path for path in sampled if not os.path.exists(root / path)]  # noqa: PTH110 (Path.exists can raise)
+    if len(missing) <= max(fraction * len(sampled), 5):
         return ""
     nearest = next((folder for folder in (root / missing[0]).parents if os.path.isdir(folder)), root)  # noqa: PTH112
     there = some(_names(nearest), 6) or "nothing"
@@ -75,8 +75,8 @@ def mostly_missing(paths: np.ndarray, root: Path, share: float = 0.5) -> str:
     )
 
 
-def _probes(paths: np.ndarray) -> list[str]:
-    return paths[:: -(-len(paths) // PROBES)].tolist()
+def _sampled(paths: np.ndarray) -> list[str]:
+    return paths[:: -(-len(paths) // SAMPLED_ROWS)].tolist()
 
 
 def _folders_near(root: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from metriclab.data.tables import Table, read_table
 from metriclab.errors import InputError
-from metriclab.experiments.fitting import cells as meaning
+from metriclab.experiments.fitting import column_types
 from metriclab.experiments.fitting.rows import LARGEST, NOT_FINITE, Columns, Rows, is_row_id
 
 MAX_CATEGORIES = 100
@@ -47,16 +47,16 @@ class CsvReader:
             return
         cells = table.text(name)
         left_out = ""
-        if not as_text and all(map(meaning.is_missing, np.unique(cells))):
+        if not as_text and all(map(column_types.is_missing, np.unique(cells))):
             left_out = "no values"
-        elif not (as_text or kept) and meaning.are_dates(cells):
+        elif not (as_text or kept) and column_types.are_dates(cells):
             left_out = "dates, which can give the target away"
-        elif not as_text and meaning.is_numeric(cells):
+        elif not as_text and column_types.is_numeric(cells):
             if kept or not is_row_id(table.path, name, self._feature_numbers(table, name), self.notes):
                 self.encoders[name] = None
         elif not kept and (cells == cells[0]).all():
             left_out = "the same text in every row"
-        elif not kept and meaning.is_nearly_unique(cells):
+        elif not kept and column_types.is_nearly_unique(cells):
             left_out = "a different text in every row, or nearly"
         else:
             if not as_text:
@@ -68,9 +68,9 @@ class CsvReader:
             self.notes.append(f"Column '{name}' has {left_out}, and is left out.")
 
     def _merge_spellings(self, table: Table, name: str) -> None:
-        self.spellings[name] = spellings = meaning.usual_spellings(table.text(name))
+        self.spellings[name] = spellings = column_types.usual_spellings(table.text(name))
         if spellings:
-            found = f"{meaning.quoted(spellings)} is read as {meaning.quoted(spellings.values())}"
+            found = f"{column_types.quoted(spellings)} is read as {column_types.quoted(spellings.values())}"
             self.notes.append(f"In '{name}', {found}. --text '{name}' keeps them apart.")
 
     def read(self, path: Path) -> Rows:
@@ -100,25 +100,27 @@ class CsvReader:
             return np.column_stack([self._numbers(table, name) for name in self.targets])
         name = self.targets[0]
         labels = self._text(table, name)
-        missing = np.isin(np.char.lower(labels), list(meaning.NO_VALUE))
+        missing = np.isin(np.char.lower(labels), list(column_types.NO_VALUE))
         if missing.any() and not self.labels_as_typed:
             advice = f"Delete the row, or pass --text '{name}' if it is a class."
             raise table.error(missing, name, f"is a missing label. {advice}")
         return labels
 
     def _text(self, table: Table, name: str) -> np.ndarray:
-        return meaning.respelled(table.text(name, allow_blank=False), self.spellings.get(name, {}))
+        return column_types.respelled(table.text(name, allow_blank=False), self.spellings.get(name, {}))
 
     def _indicators(self, table: Table, name: str, encoder: OneHotEncoder) -> np.ndarray:
         known = encoder.categories_[0]
-        cells = meaning.spelled_as(self._text(table, name), known)
+        cells = column_types.spelled_as(self._text(table, name), known)
         if len(new := cells[~np.isin(cells, known)].tolist()):
             found = (
                 f"In {len(new):,} of the {len(cells):,} rows of {table.path}, '{name}' has a value that the "
-                f"first table lacks: {meaning.quoted(new)}."
+                f"first table lacks: {column_types.quoted(new)}."
             )
             if len(new) > max(len(cells) / 4, 3) and len(known) <= MAX_CATEGORIES:
-                raise InputError(f"{found} Spell them like {meaning.quoted(known.tolist())}, or --ignore it.")
+                raise InputError(
+                    f"{found} Spell them like {column_types.quoted(known.tolist())}, or --ignore it."
+                )
             self.notes.append(f"{found} Their other columns decide.")
         return encoder.transform(cells[:, None])
 
@@ -141,7 +143,7 @@ class CsvReader:
         """The table with this column's unit taken off. All its cells, in every table, must have the same."""
         if not _NOT_PLAIN.search("\n".join(cells.tolist())) and not self.units.setdefault(name, ""):
             return table
-        parts = [meaning.quantity(cell) or (cell, None) for cell in cells.tolist()]
+        parts = [column_types.quantity(cell) or (cell, None) for cell in cells.tolist()]
         # Zero is the same in any unit, and what is no quantity is refused when it is read.
         units = [unit if number.strip("0.,") else None for number, unit in parts]
         usual = self.units.setdefault(name, mode([unit for unit in units if unit is not None] or [""]))

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
 from metriclab.estimators.outliers import outlying_rows, outlying_targets
-from metriclab.experiments.fitting.cells import quoted, spelled_as
+from metriclab.experiments.fitting.column_types import quoted, spelled_as
 from metriclab.experiments.fitting.csv_reader import CsvReader
 from metriclab.experiments.fitting.npz_reader import NpzReader
 from metriclab.experiments.fitting.rows import Columns, Rows, is_npz
@@ -32,7 +32,7 @@ _PREDICTIONS = Kind(
 
 @dataclass(frozen=True)
 class FitJob:
-    """`test` replaces the `holdout` share. Results for the table `apply` are written to `output`."""
+    """`test` replaces the `holdout` fraction. Results for the table `apply` are written to `output`."""
 
     method: str
     table: Path
@@ -94,8 +94,8 @@ def fit_table(job: FitJob) -> FitResult:
 
     model, baseline, baseline_name = _build(job)
     error, baseline_error = (_error(job, _fit(each, train), test) for each in (model, baseline))
-    if job.method == "lmnn" and len(far := train.places[model["lmnn"].outliers_].tolist()):
-        reader.notes.append(f"The metric is learned without the outliers at {_places(job.table, far)}.")
+    if job.method == "lmnn" and len(far := train.positions[model["lmnn"].outliers_].tolist()):
+        reader.notes.append(f"The metric is learned without the outliers at {_where(job.table, far)}.")
     if job.output and fresh is not None:
         final = model if job.test else _fit(model, reader.rows)
         _write(job, output_file(job.output, _PREDICTIONS), final, fresh)
@@ -123,13 +123,13 @@ def _check_rows(job: FitJob, rows: Rows) -> None:
 def _check_targets(path: Path, rows: Rows) -> None:
     if (far := outlying_targets(rows.targets)).any():
         raise InputError(
-            f"{_places(path, rows.places[far.any(axis=1)].tolist())}: the target {rows.targets[far][0]:g} is "
+            f"{_where(path, rows.positions[far.any(axis=1)].tolist())}: the target {rows.targets[far][0]:g} is "
             "so far out that it would rule the score. Correct it, delete the row, or take logarithms."
         )
 
 
-def _places(path: Path, places: list[int]) -> str:
-    return f"{path}, {'row' if is_npz(path) else 'line'} {quoted(places)}"
+def _where(path: Path, positions: list[int]) -> str:
+    return f"{path}, {'row' if is_npz(path) else 'line'} {quoted(positions)}"
 
 
 def _check_labels(job: FitJob, train: Rows, test: Rows) -> list[str]:
@@ -165,13 +165,16 @@ def _split(job: FitJob, rows: Rows, notes: list[str]) -> tuple[Rows, Rows]:
 
 def _originals(rows: Rows) -> np.ndarray:
     """Each row's first copy. Where the columns have so few values that rows repeat by chance, itself."""
-    from metriclab.data.copies import first_alike, hashes  # loads the image libraries
+    from metriclab.data.copies import first_occurrences, hashes  # loads the image libraries
 
     classes = np.unique(rows.targets, return_inverse=True, axis=0)[1]
-    originals = first_alike(hashes(row.tobytes() for row in np.column_stack([rows.features, classes])))
+    originals = first_occurrences(hashes(row.tobytes() for row in np.column_stack([rows.features, classes])))
     enough = LEAST_ROWS + (0 if rows.targets.ndim > 1 else classes.max())
-    shares = (np.unique(column, return_counts=True)[1] / len(rows) for column in rows.features.T)
-    if enough <= len(np.unique(originals)) < len(rows) and len(rows) * np.prod([s @ s for s in shares]) < 0.1:
+    frequencies = (np.unique(column, return_counts=True)[1] / len(rows) for column in rows.features.T)
+    if (
+        enough <= len(np.unique(originals)) < len(rows)
+        and len(rows) * np.prod([f @ f for f in frequencies]) < 0.1
+    ):
         return originals
     return np.arange(len(rows))
 

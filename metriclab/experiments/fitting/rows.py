@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.experiments.fitting.cells import counts_rows, is_id_name, is_nearly_unique
+from metriclab.experiments.fitting.column_types import counts_rows, is_id_name, is_nearly_unique
 
 # The forests compute in float32.
 LARGEST = 1e38
@@ -29,13 +29,13 @@ class Columns:
 class Rows:
     features: np.ndarray
     targets: np.ndarray
-    places: np.ndarray  # each row's line in a CSV, or its number in an .npz file
+    positions: np.ndarray  # each row's line in a CSV, or its number in an .npz file
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, which: np.ndarray) -> "Rows":
-        return Rows(self.features[which], self.targets[which], self.places[which])
+        return Rows(self.features[which], self.targets[which], self.positions[which])
 
 
 def is_row_id(path: Path, name: str, values: np.ndarray, notes: list[str]) -> bool:

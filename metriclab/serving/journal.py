@@ -13,38 +13,38 @@ from metriclab.runs.archive import frame, unframe
 from metriclab.serving.model import Model
 
 
-class Work:
-    """`contents` and `vectors` are what earlier tries with this model left."""
+class Journal:
+    """An append-only file of embeddings. `contents` and `vectors` are what earlier attempts left in it."""
 
     def __init__(self, file: BinaryIO, model: Model) -> None:
         self._file, self.done = file, 0
-        maker = f"{model.fingerprint} {model.graph_precision}".encode()
+        identity = f"{model.fingerprint} {model.graph_precision}".encode()
         file.seek(0)
         records = list(unframe(file.read()))
-        records = records if records[:1] == [maker] else []
+        records = records if records[:1] == [identity] else []
         file.truncate(sum(len(frame(record)) for record in records))
-        file.write(b"" if records else frame(maker))
+        file.write(b"" if records else frame(identity))
         rows = [record.partition(b"\n") for record in records[1:]]
         self.contents = [(digest, box and tuple(box)) for digest, box in (json.loads(row[0]) for row in rows)]
         self.vectors = np.frombuffer(b"".join(row[2] for row in rows), np.float32).reshape(-1, model.dim)
 
-    def keep(self, content: tuple[str, Box | None], vector: np.ndarray) -> None:
+    def append(self, content: tuple[str, Box | None], vector: np.ndarray) -> None:
         self._file.write(frame(json.dumps(content).encode() + b"\n" + vector.tobytes()))
         self._file.flush()
         self.done += 1
 
 
 @contextmanager
-def work_for(index: Path, model: Model) -> Iterator[Work]:
-    """Its file goes once the update has ended well, or if it holds nothing."""
+def open_journal(index: Path, model: Model) -> Iterator[Journal]:
+    """The journal of `index`. It is deleted once the update has succeeded, or if it holds nothing."""
     path, worth_keeping = index.with_name(f".{index.name}.work"), True
     try:
         with path.open("a+b") as file:
-            work = Work(file, model)
+            journal = Journal(file, model)
             try:
-                yield work
+                yield journal
             finally:
-                worth_keeping = bool(work.done or work.contents)
+                worth_keeping = bool(journal.done or journal.contents)
         worth_keeping = False
     finally:
         if not worth_keeping:

@@ -1,4 +1,4 @@
-"""What a column's cells mean: a row's number, a quantity, a missing value, or a category spelled two ways."""
+"""Infers the type of a column: a row id, a number with a unit, a date, or categories in several spellings."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Whether a file has changed: quickly by its size and times, and surely by its bytes."""
+"""Detects that a file has changed: quickly by its size and times, and surely by a hash of its bytes."""
 
 import hashlib
 import os
@@ -6,8 +6,8 @@ import stat
 from pathlib import Path
 
 
-def stamp_of(path: str | Path) -> str:
-    """What changes whenever a file does, or "" if `path` is not a file."""
+def stat_signature(path: str | Path) -> str:
+    """The file's size, mtime and ctime as text, or "" if `path` is not a file."""
     try:
         status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
     except (OSError, ValueError):
@@ -17,9 +17,12 @@ def stamp_of(path: str | Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def is_settled(stamp: str, now: int) -> bool:
-    """Whether a write after `now` must give a new stamp. Within one tick of the disk's clock it may not."""
-    changed = int(stamp.rpartition(" ")[2])
+def is_reliable(signature: str, now: int) -> bool:
+    """Whether any write after `now` must change the signature.
+
+    A file that was written within one tick of the disk's clock can be written again with the same times.
+    """
+    changed = int(signature.rpartition(" ")[2])
     coarse_clock = changed % 10**7 == 0
     return now - changed > (2 * 10**9 if coarse_clock else 2 * 10**7)
 

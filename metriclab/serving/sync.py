@@ -12,12 +12,12 @@ import numpy as np
 from PIL.Image import Image
 
 from metriclab.data.decoding import Box, BrokenImage
+from metriclab.data.file_changes import digest_of, is_reliable, stat_signature
 from metriclab.data.samples import Samples
-from metriclab.data.stamps import digest_of, is_settled, stamp_of
 from metriclab.evaluation.blocks import blocks
 from metriclab.serving.entries import SOURCE, Entry
+from metriclab.serving.journal import Journal
 from metriclab.serving.model import Model, unusable
-from metriclab.serving.work import Work
 from metriclab.serving.writing import Contents
 
 _Content = tuple[str, Box | None]
@@ -33,9 +33,9 @@ class Synchronised:
     unreachable: tuple[str, ...] = ()  # the paths of those that are kept although they could not be read
 
 
-def synchronise(model: Model, samples: Samples, old: Contents, prune: bool, work: Work) -> Synchronised:
+def synchronise(model: Model, samples: Samples, old: Contents, prune: bool, journal: Journal) -> Synchronised:
     """What the index should hold now. A vector is known by its photo's bytes and box, whatever its name."""
-    listed, known, codes, reasons = _embed_new(model, samples, old, work)
+    listed, known, codes, reasons = _embed_new(model, samples, old, journal)
     held = [(entry, known[entry.content]) for entry in listed if entry.content in known]
     problems = [
         (entry.path, reasons.get(entry.content) or _why_unread(samples.root / entry.path))
@@ -46,44 +46,46 @@ def synchronise(model: Model, samples: Samples, old: Contents, prune: bool, work
         lines = [f"{path}: {reason}" for path, reason in problems]
         raise unusable(f"None of the images in {samples.root} can be used, so nothing was written:", lines)
 
-    away = [] if prune else _away(samples.root, listed, held, old)
+    away = [] if prune else _unreachable(samples.root, listed, held, old)
     kept = {entry.path: None for entry, _ in away}
     entries, rows = zip(*held, *away, strict=True)
-    homes = [samples.root / name for name in {entry.path.rpartition("/")[0] for entry in entries}]
-    above = {str(folder) for home in homes for folder in (home, *home.parents)}
+    folders = [samples.root / name for name in {entry.path.rpartition("/")[0] for entry in entries}]
+    above = {str(folder) for inner in folders for folder in (inner, *inner.parents)}
     mounts = [folder for folder in above if os.path.ismount(folder) or (away and folder in old.mounts)]
     skipped = tuple(f"{path}: {reason}" for path, reason in problems if path not in kept)
     contents = replace(
         old, entries=list(entries), codes=codes[list(rows)], root=samples.root, mounts=tuple(sorted(mounts))
     )
-    return Synchronised(contents, work.done, skipped, tuple(kept))
+    return Synchronised(contents, journal.done, skipped, tuple(kept))
 
 
 def _embed_new(
-    model: Model, samples: Samples, old: Contents, work: Work
+    model: Model, samples: Samples, old: Contents, journal: Journal
 ) -> tuple[list[Entry], dict[_Content, int], np.ndarray, dict[_Content, str]]:
     """The source's entries, each content's row among the codes, those, and why other contents have none."""
 
     def image(row: int) -> Image:
         """The photo, unless its bytes are no longer those that its vector would be filed under."""
         entry, file = listed[row], samples.root / listed[row].path
-        stamp, photo = stamp_of(file), samples.image(row)
+        signature, photo = stat_signature(file), samples.image(row)
         with suppress(OSError):
-            if (stamp == entry.stamp or digest_of(file) == entry.digest) and stamp_of(file) == stamp:
+            if (signature == entry.signature or digest_of(file) == entry.digest) and stat_signature(
+                file
+            ) == signature:
                 return photo
         raise BrokenImage(f"{file}: {_EDITED}")
 
     known = {entry.content: row for row, entry in enumerate(old.entries) if entry.digest}
     known |= {
-        content: len(old.codes) + at for at, content in enumerate(work.contents) if content not in known
+        content: len(old.codes) + at for at, content in enumerate(journal.contents) if content not in known
     }
-    listed, codes = old.entries, np.concatenate([old.codes, old.codec.encode(work.vectors)])
+    listed, codes = old.entries, np.concatenate([old.codes, old.codec.encode(journal.vectors)])
 
     def keep(row: int, vector: np.ndarray) -> None:
-        work.keep(listed[row].content, vector)
+        journal.append(listed[row].content, vector)
 
     for _ in range(_ATTEMPTS):
-        listed = _survey(samples, listed)
+        listed = _list_entries(samples, listed)
         new = {e.content: row for row, e in enumerate(listed) if e.digest and e.content not in known}
         fresh, broken = model.embed_rows(image, np.array(list(new.values())), True, keep)
         reasons = {key: broken[row].rpartition(": ")[2] for key, row in new.items() if row in broken}
@@ -94,18 +96,18 @@ def _embed_new(
     return listed, known, codes, reasons
 
 
-def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
+def _list_entries(samples: Samples, old: list[Entry]) -> list[Entry]:
     """An entry for each row, with no digest if the file cannot be read."""
     before, paths = {entry.path: entry for entry in old}, samples.paths.tolist()
 
     def identify(path: str) -> tuple[str, str]:
         file, started = os.path.join(samples.root, path), time.time_ns()  # noqa: PTH118 (for speed)
-        if not (stamp := stamp_of(file)):
+        if not (signature := stat_signature(file)):
             return "", ""
-        if path in before and before[path].stamp == stamp:
-            return before[path].digest, stamp
+        if path in before and before[path].signature == signature:
+            return before[path].digest, signature
         try:
-            return digest_of(Path(file)), stamp if is_settled(stamp, started) else ""
+            return digest_of(Path(file)), signature if is_reliable(signature, started) else ""
         except OSError:
             return "", ""
 
@@ -116,7 +118,7 @@ def _survey(samples: Samples, old: list[Entry]) -> list[Entry]:
     return [Entry(path, label, samples.box(row), *file) for row, (path, label, file) in rows]
 
 
-def _away(
+def _unreachable(
     root: Path, listed: list[Entry], held: list[tuple[Entry, int]], old: Contents
 ) -> list[tuple[Entry, int]]:
     """The old entries, with their rows, whose photos are out of reach and not deleted."""
