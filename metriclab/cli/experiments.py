@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from metriclab.choices import config_groups
+from metriclab.paths import require_data, require_run
 
 if TYPE_CHECKING:
     from metriclab.runs.folder import RunFolder
@@ -39,6 +40,19 @@ def add_experiment_arguments(parser: argparse.ArgumentParser, primary: str = "tr
     groups = [f"  {group + '=':<13}{', '.join(choices)}" for group, choices in config_groups().items()]
     choices = "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 15) for line in groups)
     parser.epilog = f"common settings:\n{_SETTINGS}\nchoices:\n{choices}"
+
+
+def require_typed_paths(args: argparse.Namespace) -> None:
+    """Check the paths among the overrides before torch loads, unless a job or reader may look elsewhere."""
+    from metriclab.experiments.overrides import key_of, literal_path
+
+    typed = {key_of(item): literal_path(item) or item.partition("=")[2] for item in args.overrides}
+    if args.cfg or args.config_dir or typed.keys() & {"hydra/launcher", "data._target_"}:
+        return
+    if typed.get("init_from", "null") != "null":
+        require_run(typed["init_from"])
+    if typed.get("data.root", "null") != "null" and "data.download" not in typed:
+        require_data(typed["data.root"], typed.get("data"))
 
 
 def print_run(folder: "RunFolder") -> None:

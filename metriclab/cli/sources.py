@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from metriclab.cli.paths import existing, require_images
 from metriclab.cli.serving import printable
 from metriclab.errors import InputError
+from metriclab.paths import existing, is_npz, require_images
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
@@ -65,13 +65,16 @@ class Source:
         """
         from metriclab.console import say
         from metriclab.data.readers.images import READERS, call_reader, kind_of, reader_settings, settings_for
-        from metriclab.serving.scoring import few
+        from metriclab.serving.scoring import describe_classes
 
         aside = None if root else self.settings.get("set_aside")  # a gallery need not have those labels
         root, settings = root or self.root, self.settings
         kind = self.kind or kind_of(Path(str(root)).expanduser())
         if own := "_target_" in settings:
-            reader = _imported(settings["_target_"], self.config_dir)
+            from metriclab.experiments.components import locate
+
+            sys.path += [str(folder.resolve()) for folder in (self.config_dir, Path()) if folder]
+            reader = locate(settings, "data")
         else:
             reader = READERS[kind]
         arguments = settings_for(reader, settings)
@@ -89,7 +92,10 @@ class Source:
                 say(f"Only training uses {', '.join(f'data.{key}' for key in idle)}, not this command.")
         unit = "images" if samples.vectors is None else "vectors"
         name = f" of {samples.benchmark.name}" if samples.benchmark else ""
-        for text in (*samples.notes, f"Found {len(samples):,} {unit}{name} in {few(samples.labels)}."):
+        for text in (
+            *samples.notes,
+            f"Found {len(samples):,} {unit}{name} in {describe_classes(samples.labels)}.",
+        ):
             say(printable(text))
         return samples
 
@@ -101,9 +107,7 @@ def _composed(
     from metriclab.data.readers.images import READERS, kind_of
     from metriclab.experiments.config import compose_config
 
-    kind = kind or (
-        "vectors" if str(root).lower().endswith(".npz") else kind_of(Path(str(root)).expanduser())
-    )
+    kind = kind or ("vectors" if is_npz(root) else kind_of(Path(str(root)).expanduser()))
     overrides = [f"data={kind}", *([f"data.root={root}"] if root else []), *words]
     data = compose_config(overrides, args.config_dir)["data"]
     if not isinstance(data.get("set_aside", []), list):
@@ -111,13 +115,3 @@ def _composed(
     names = {name.partition(".")[0] for name in typed if name} - {"root"}
     own = kind not in READERS or "_target_" in names
     return {key: data[key] for key in data if key in names or (own and key not in _FOR_ALL_READERS[2:])}
-
-
-def _imported(target: str, config_dir: Path | None) -> Any:
-    from hydra.utils import get_method
-
-    sys.path += [str(folder.resolve()) for folder in (config_dir, Path()) if folder]
-    try:
-        return get_method(target)
-    except (ImportError, ValueError) as error:
-        raise InputError(f"data._target_: cannot import {target} ({error.__cause__ or error}).") from None

@@ -42,12 +42,10 @@ def catch_all_labels(samples: Samples) -> list[str]:
 
 def catch_all_note(samples: Samples, labels: Sequence[str]) -> list[str]:
     """A line that names the catch-all `labels` of `samples` and the ways to treat them, if there are any."""
-    described = ", ".join(
-        f"{label!r} ({(samples.labels == label).mean():.0%} of the rows)" for label in labels
-    )
+    named = ", ".join(f"{label!r} ({(samples.labels == label).mean():.0%} of the rows)" for label in labels)
     listed = json.dumps(list(labels), ensure_ascii=False, separators=(",", ":"))
     line = (
-        f"Taken as a catch-all, and so never held out or scored: {described}. 'data.set_aside={listed}' leaves "
+        f"Taken as a catch-all, and so never held out or scored: {named}. 'data.set_aside={listed}' leaves "
         "it out of training too, and data.detect_catch_all=false treats it as a class."
     )
     return [line] if labels else []

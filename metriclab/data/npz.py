@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from metriclab.errors import InputError
+from metriclab.paths import existing
 from metriclab.storage import replacing
 
 
@@ -43,8 +44,7 @@ def keys_of(path: Path) -> list[str]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
+    existing(path, "file")
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             yield archive

@@ -19,9 +19,8 @@ import pyarrow.csv
 
 from metriclab.errors import InputError
 from metriclab.messages import keyword
+from metriclab.paths import JSON_LINES, PARQUET
 
-JSON_LINES, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", *JSON_LINES, *PARQUET)
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines
 

@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from metriclab.data.table_files import PARQUET, joined, number, read_sheet
+from metriclab.data.table_files import joined, number, read_sheet
 from metriclab.errors import InputError, unknown
 from metriclab.messages import keyword, some
+from metriclab.paths import PARQUET
 
 MAX_CELL = 1000  # characters; NumPy pads every cell of a column to the longest
 

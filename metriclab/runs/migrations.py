@@ -86,10 +86,7 @@ def with_stored_reading(config: Config, record: dict[str, Any]) -> Config:
 
 
 def migrated_checkpoint(
-    old: dict[str, Any],
-    batches_per_batches_per_epoch: int,
-    scheduler: Callable[..., Any] | None,
-    baseline_fits: bool,
+    old: dict[str, Any], batches_per_epoch: int, scheduler: Callable[..., Any] | None, baseline_fits: bool
 ) -> dict[str, Any]:
     """A checkpoint as Lightning's. Without `baseline_fits`, the baseline is no longer a model to keep."""
     if old["format"] > 1:

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError, RunError
+from metriclab.paths import require_run
 from metriclab.runs.archive import Archive, arrays_in
 from metriclab.runs.runtime import WEIGHTS_FILE, Graph
 from metriclab.storage import require_format
@@ -68,8 +69,7 @@ class StoredModel:
 
     @classmethod
     def at(cls, folder: Path) -> Self:
-        if not (folder / CARD).is_file():
-            raise InputError(f"{folder} holds no model.json. Give the folder of a finished run.")
+        require_run(folder)
         return cls(folder, cache(lambda name: (folder / name).read_bytes()))  # the run may go meanwhile
 
     @classmethod

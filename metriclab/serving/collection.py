@@ -17,8 +17,9 @@ from metriclab.data.readers.images import READERS, call_reader, read_images, set
 from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
+from metriclab.paths import is_npz
 from metriclab.runs.folder import RunFolder
-from metriclab.serving.embeddings import Embeddings, is_npz
+from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.model import Model, unusable
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.serving.embeddings import Embeddings, HeldOut, is_npz
+from metriclab.paths import is_npz
+from metriclab.serving.embeddings import Embeddings, HeldOut
 from metriclab.serving.entries import FILE, NAME, Entry, path_under
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import Model

@@ -58,7 +58,3 @@ class Embeddings:
         names = ("labels", "paths", "model", "groups", "splits", "cameras")
         texts = {name: getattr(self, name) for name in names}
         write_npz(output_file(path, EMBEDDINGS, [self.source]), self.vectors, **texts)
-
-
-def is_npz(source: object) -> bool:
-    return isinstance(source, str | Path) and Path(source).suffix.lower() == ".npz"

@@ -14,6 +14,7 @@ import numpy as np
 from metriclab.data.decoding import Box
 from metriclab.errors import InputError
 from metriclab.messages import counted
+from metriclab.paths import require_index
 from metriclab.range_checks import require_count
 from metriclab.serving import editing
 from metriclab.serving.confidence import confidence_of
@@ -66,7 +67,7 @@ class Index:
     """
 
     def __init__(self, path: str | Path, device: str = "auto", precision: str | int | None = None) -> None:
-        self._file = IndexFile(Path(path).expanduser().resolve())
+        self._file = IndexFile(require_index(path).resolve())
         self._name, self._hardware, self._lock = path, (device, precision), threading.RLock()
         if precision and (precision == "int8") != (self._file.header.precision == "int8"):
             raise InputError(
@@ -173,7 +174,7 @@ class Index:
     def reload(self) -> None:
         """Take in what other processes have written. Searches under way end as they began."""
         with self._lock:
-            file = IndexFile(self._file.path)
+            file = IndexFile(require_index(self._file.path))
             if file.identity != self._file.identity:
                 raise InputError(f"{self._name} now holds another model or precision. Open a new Index.")
             self._file = file

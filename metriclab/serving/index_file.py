@@ -52,8 +52,6 @@ class IndexFile:
     """Its rows are those of the `gallery`, less the `deleted` ones, and then the `added` ones."""
 
     def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise InputError(f"There is no index file at {path}. Make one with `metriclab index`.")
         self.path, self.archive = path, Archive(path, KEY, FORMAT)
         try:
             self.header: Header = _adapter(Header).validate_python(self.archive.header)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from metriclab.data.npz import read_npz
-from metriclab.errors import InputError
-from metriclab.runs.backbones import is_backbone
+from metriclab.paths import is_backbone, require_model
 from metriclab.runs.pretrained import pretrained_model
 from metriclab.runs.stored import StoredModel
 from metriclab.serving.embeddings import HeldOut
@@ -28,13 +27,12 @@ def load(run: str | Path, device: str = "auto", precision: str | int | None = No
         precision: 32, which gives the same embeddings on every machine up to rounding; "int8", "bf16" or 16;
             or "auto" for a 16-bit type where the hardware has one. The default is 32, or an index's own.
     """
+    require_model(run)
     path = Path(run).expanduser().absolute()
     if path.is_file():
         return IndexFile(path).model(device, precision)
     if is_backbone(run):
         return Model(pretrained_model(str(run)), device=device, precision=precision or 32)
-    if not path.exists():
-        raise InputError(f"There is no run folder at {run}.")
     model = Model(
         StoredModel.at(path), partial(_held_out, path), device, precision or 32, partial(_data, path)
     )

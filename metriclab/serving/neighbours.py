@@ -1,4 +1,4 @@
-"""Finds the nearest stored vectors: exactly by NumPy or, in a large gallery, by FAISS's inverted file (IVF)."""
+"""Nearest-neighbour search: exact by NumPy or, in a large gallery, approximate by FAISS's IVF index."""
 
 import struct
 import sys
@@ -87,7 +87,7 @@ class Inverted:
     verify: Callable[[int, int], None] = lambda start, stop: None  # takes a range of the lists' bytes
 
     def __post_init__(self) -> None:
-        # FAISS then reads nothing of an untrusted file but numbers that are known to be in range.
+        # FAISS then reads nothing of an untrusted file but numbers known to be in range.
         header = lists_header(self.starts, self.codec)
         if not (
             self.centres.shape == (len(self.starts) - 1, self.codec.dim)

@@ -12,21 +12,13 @@ from PIL import Image
 from metriclab.data.bit_depth import rescale, to_uint8
 from metriclab.data.decoding import Box, Picture, decode_bytes, open_image, to_rgb
 from metriclab.errors import InputError
+from metriclab.paths import TABLE_SUFFIXES
 
 if TYPE_CHECKING:
     from metriclab.serving.model import Model
 
 Buffer = bytes | bytearray | memoryview
 _CHANNELS = (1, 3, 4)
-TABLES = (
-    ".csv",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".parquet",
-    ".pq",
-    ".tsv",
-)  # as the table reader has them, which takes long to import
 
 
 class Photo(NamedTuple):
@@ -66,7 +58,7 @@ def _photos(item: Any, name: str, model: "Model | None") -> Iterator[Photo]:
         if not os.fspath(item):
             raise InputError(f"The path of {name} is empty.")
         path = Path(item).expanduser()
-        if path.is_dir() or path.suffix.lower() in TABLES:
+        if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES:
             from metriclab.data.readers.images import read_images
 
             samples = read_images(path, model.data_settings if model else None)

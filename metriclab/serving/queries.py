@@ -7,7 +7,8 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.evaluation.arrays import as_array, refuse_rows
-from metriclab.serving.embeddings import Embeddings, is_npz
+from metriclab.paths import is_npz
+from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.model import Model
 from metriclab.serving.photos import Photo, as_photos
 

@@ -8,15 +8,14 @@ import numpy as np
 from metriclab.data.catch_all import catch_all_labels
 from metriclab.data.check import check_samples
 from metriclab.data.samples import Samples
-from metriclab.messages import counted
+from metriclab.messages import counted, some
 from metriclab.runs.lineage import Lineage
 
 
-def few(labels: np.ndarray) -> str:
+def describe_classes(labels: np.ndarray) -> str:
     """The number of classes, and the first of their names."""
     names = sorted(set(labels.tolist()) - {""})
-    shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-    return f"{counted(len(names), 'class')} ({shown})" if names else "no class"
+    return f"{counted(len(names), 'class')} ({some(names)})" if names else "no class"
 
 
 def scored_parts(samples: Samples) -> list[Samples]:
@@ -73,8 +72,7 @@ def seen_note(lineage: Lineage, samples: Samples) -> list[str]:
     labels = check.samples.labels
     if not len(labels) or not (seen := lineage.seen_in(check.samples, check.pictures).classes).any():
         return []
+    classes = describe_classes(labels[seen])
     if lineage.unseen_only is not None:
-        return [
-            f"The model does not record all that it was trained on, which may include {few(labels[seen])}."
-        ]
-    return [f"The model was trained on {few(labels[seen])} of these, so the scores overstate new classes."]
+        return [f"The model does not record all that it was trained on, which may include {classes}."]
+    return [f"The model was trained on {classes} of these, so the scores overstate new classes."]

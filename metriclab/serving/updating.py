@@ -8,10 +8,11 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
+from metriclab.paths import is_npz
 from metriclab.range_checks import require_count
 from metriclab.serving.codes import Codec, checked_dim
 from metriclab.serving.costs import describe_cost
-from metriclab.serving.embeddings import Embeddings, HeldOut, is_npz
+from metriclab.serving.embeddings import Embeddings, HeldOut
 from metriclab.serving.entries import FILE, SOURCE, Entry, path_under
 from metriclab.serving.index_file import INDEX, IndexFile
 from metriclab.serving.int8 import cost_of_int8

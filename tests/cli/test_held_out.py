@@ -77,7 +77,7 @@ def test_inherited_images_stay_out_of_a_split_by_image():
     assert not set(read("first", "split")["rows"]["train"]) & set(read("second", "split")["rows"]["test"])
 
 
-def test_a_released_run_vouches_for_no_class_and_its_sweep_keeps_its_split():
+def test_a_released_run_guarantees_no_unseen_class_and_its_sweep_keeps_its_split():
     shutil.unpack_archive(Path(__file__).parents[1] / "runs/format1.zip")
     photos = ("data=folder", "data.root=photos", "data.image_size=16", "backbone=tiny")
     metrics, _ = train("next", *photos, "init_from=finished")

@@ -6,8 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from metriclab import load
 from metriclab.cli import commands
 from metriclab.cli.main import COMMANDS, main
+from metriclab.data.readers.csv import read_csv
+from metriclab.data.readers.folder import read_folder
+from metriclab.data.readers.vectors import read_vectors
+from metriclab.errors import InputError
+from metriclab.serving import Index
 
 MISTAKES = {
     "trian": "Did you mean 'train'?",
@@ -25,6 +31,8 @@ MISTAKES = {
     "tune data=folder data.root=photo": "Did you mean photos?",
     "train data=cub data.root=birds": "data.download=true",
     "train init_from=runs/shpo1": "no run folder",
+    "train init_from=runs/stopped": "has not finished",
+    "evaluate a.npz --gallery photos": "photos is a folder",
     "embed runs photos -o a.npz": "such as runs/shop",
     "embed photos runs/shop -o a.npz": "photos is not a run",
     "embed runs/shop '' -o a.npz": "no folder or CSV at ''",
@@ -73,3 +81,26 @@ def test_usual_mistakes_get_a_line_with_the_way_out_before_torch_is_loaded(desk)
     assert done.stdout == "{2} False\n"
     for line, message in zip(done.stderr.splitlines(), MISTAKES.values(), strict=True):
         assert message in line
+
+
+@pytest.mark.parametrize(
+    ("function", "path", "line"),
+    [
+        (load, "runs/shops", "export {} -o a.onnx"),
+        (load, "runs", "embed {} photos -o a.npz"),
+        (load, "runs/stopped", "index {} photos -o a.index"),
+        (load, "runs/shop/model.json", "evaluate {} photos"),
+        (load, "~nobody-here/run", "export {} -o a.onnx"),
+        (Index, "runs/shop", "search {} photos"),
+        (Index, "photos/a.jpg", "index {}"),
+        (read_folder, "photo", "train data=folder data.root={}"),
+        (read_folder, "photos.csv", "train data=folder data.root={}"),
+        (read_csv, "photos", "train data=csv data.root={}"),
+        (read_vectors, "a.npz", "train data=vectors data.root={}"),
+    ],
+)
+def test_python_refuses_a_wrong_path_in_the_words_of_the_command(desk, capsys, function, path, line):
+    with pytest.raises(InputError) as refusal:
+        function(path)
+    assert main(line.format(path).split()) == 2
+    assert capsys.readouterr().err == f"error: {refusal.value}\n"

@@ -47,7 +47,7 @@ def test_the_settings_of_the_run_hold_unless_others_are_typed(call):
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     config["data"]["_target_"] = "never.imported"
     Path("run/config.yaml").write_text(yaml.safe_dump(config))
-    assert "80 images in 20 classes (0, 1, 10, ...)" in call("index run photos -o a.index").err
+    assert "80 images in 20 classes (0, 1, 10 and 17 more)" in call("index run photos -o a.index").err
     assert Index("a.index", "cpu").search("photos/0/front/0.png")[0].matches[0].label == "0"
     for source, classes in {
         "run photos": 20,

@@ -66,7 +66,7 @@ def test_a_new_run_starts_from_an_old_ones_weights(runs):
     new = train(runs / "new", *still, f"init_from={runs / 'finished'}")
     models = [load_model(folder).state_dict() for folder in (runs / "finished", new.path)]
     torch.testing.assert_close(*models, rtol=0, atol=0)
-    with pytest.raises(InputError, match="folder of a finished run"):
+    with pytest.raises(InputError, match="has not finished"):
         train(runs / "newer", f"init_from={runs / 'unfinished'}")
 
 

@@ -10,12 +10,10 @@ import torch
 from PIL import Image
 
 from metriclab import load
-from metriclab.data.table_files import TABLE_SUFFIXES
 from metriclab.errors import InputError
 from metriclab.models.embedder import Embedder, Head
 from metriclab.runs.model import save_model
 from metriclab.serving import Embeddings, Index, update_index
-from metriclab.serving.photos import TABLES
 
 
 def test_every_form_of_a_photo_gives_the_same(model, photos):
@@ -142,10 +140,6 @@ def test_a_network_that_cannot_be_exported_runs_in_pytorch(makers, photos, tmp_p
     assert Index(tmp_path / "index").search(photos / "c2/1.png")[0].nearest == "c2"
 
 
-def test_the_tables_that_stand_for_photos_are_the_readers():
-    assert set(TABLES) == set(TABLE_SUFFIXES)
-
-
 def test_the_fingerprint_follows_weights_and_preprocessing(run, model, makers, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     assert load(copy).fingerprint == model.fingerprint
@@ -171,8 +165,8 @@ def test_a_head_takes_vectors(dim, photos, tmp_path):
 def test_wrong_arguments_of_load(run, tmp_path):
     for arguments, message in [
         ([tmp_path / "none"], "no run folder"),
-        ([tmp_path], "finished run"),
-        ([run / "model.safetensors"], "not a metriclab index"),
+        ([tmp_path], "is not a run"),
+        ([run / "model.safetensors"], "only a part of a run"),
         ([run, "cuda:99"], "no device"),
         ([run, "graphics"], "no device"),
         ([run, "cpu", "bf61"], "precision"),

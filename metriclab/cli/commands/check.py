@@ -8,8 +8,7 @@ Reports broken and missing files, copies of a picture, catch-all labels and clas
 
 import argparse
 
-from metriclab.cli.experiments import add_experiment_arguments
-from metriclab.cli.paths import require_data
+from metriclab.cli.experiments import add_experiment_arguments, require_typed_paths
 from metriclab.cli.sweeps import print_config
 
 
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
 
-    require_data(args)
+    require_typed_paths(args)
     config = compose_config(args.overrides, args.config_dir, args.config_name)
     if args.cfg:
         print_config(config, args)

@@ -9,11 +9,11 @@ Writes `embeddings` (float32, of length 1), `labels` and `paths`, which `metricl
 
 import argparse
 
-from metriclab.cli.paths import require_model
 from metriclab.cli.serving import RUN, add_hardware_arguments, listing
 from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
 from metriclab.outputs import output_file
+from metriclab.paths import require_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

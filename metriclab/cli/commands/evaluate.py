@@ -25,11 +25,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from metriclab.cli.paths import require_images, require_model
 from metriclab.cli.serving import add_hardware_arguments, listing, printable
 from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
 from metriclab.outputs import Kind, output_file
+from metriclab.paths import is_npz, require_images
 from metriclab.spreadsheets import write_csv
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
     typed = {name: value for name in (*_SETTINGS, *_RERANKING) if (value := getattr(args, name)) is not None}
     Evaluator(**typed)  # refuses a wrong setting before any work
-    if args.overrides and args.source.suffix.lower() == ".npz":
+    if args.overrides and is_npz(args.source):
         raise InputError(
             f"{args.source} is embedded already. To search other vectors, name them with --gallery."
         )
@@ -117,8 +117,8 @@ def _read(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     from metriclab.data.readers.distances import read_distances
     from metriclab.data.readers.vectors import read_vectors
 
-    if args.source.expanduser().is_dir():
-        raise InputError(f"{args.source} is a folder. Give an .npz file, or a run and then its IMAGES.")
+    for path in (path for path in (args.source, args.gallery) if path and path.expanduser().is_dir()):
+        raise InputError(f"{path} is a folder. Give an .npz file, or a run and then its IMAGES.")
     only_distances = {"distances", "embeddings"} & set(keys_of(args.source)) == {"distances"}
     if args.metric == "precomputed" or (only_distances and not args.metric):
         if args.gallery:
@@ -133,7 +133,6 @@ def _read(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
 def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], dict[str, Any]]:
     if args.metric == "precomputed":
         raise InputError("A run gives embeddings, not distances. Leave out --metric precomputed.")
-    require_model(args.source)
     if args.gallery:
         require_images(args.gallery)
 
@@ -160,7 +159,7 @@ def _embed(args: argparse.Namespace, images: Source) -> tuple[dict[str, Any], di
     if found.skipped:
         say(listing(f"Skipped {len(found.skipped):,}:", found.skipped))
     queries = samples.take(np.asarray(samples.splits) == "query")
-    scored = f"Scoring {len(queries):,} queries in {scoring.few(queries.labels)}."
+    scored = f"Scoring {len(queries):,} queries in {scoring.describe_classes(queries.labels)}."
     for note in (
         *samples.notes,
         scored,

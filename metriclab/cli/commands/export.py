@@ -8,7 +8,6 @@ it, and its metadata says how to resize a photo.
 
 import argparse
 
-from metriclab.cli.paths import require_model
 from metriclab.cli.serving import RUN
 from metriclab.errors import InputError
 
@@ -24,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_model(args.model)
-
     from metriclab.console import say
     from metriclab.serving import export_onnx, load
     from metriclab.serving.int8 import cost_of_int8

@@ -14,10 +14,10 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from metriclab.cli.paths import require_images, require_index, require_model
 from metriclab.cli.serving import RUN, add_hardware_arguments, listing, printable
 from metriclab.cli.sources import Source, add_source_arguments
 from metriclab.errors import InputError
+from metriclab.paths import is_npz, require_images
 
 if TYPE_CHECKING:
     from metriclab.serving import Changes
@@ -66,10 +66,6 @@ def run(args: argparse.Namespace) -> int:
     )
     if (source or updates) and not (source and args.output):
         raise InputError("To make or update an index, give all of: metriclab index RUN IMAGES -o INDEX")
-    if source:
-        require_model(args.model)
-    else:
-        require_index(args.model)
     if args.calibrate:
         require_images(args.calibrate)
 
@@ -120,7 +116,6 @@ def run(args: argparse.Namespace) -> int:
 def _update(args: argparse.Namespace, source: Source) -> "Changes":
     from metriclab.console import say
     from metriclab.serving import load, update_index
-    from metriclab.serving.embeddings import is_npz
 
     model = load(args.model, args.device, args.precision)
     limit = {} if args.exact_up_to is None else {"exact_up_to": args.exact_up_to}

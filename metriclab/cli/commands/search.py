@@ -11,9 +11,9 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from metriclab.cli.paths import existing, require_index
 from metriclab.cli.serving import add_hardware_arguments, printable
 from metriclab.outputs import is_same_file, output_file
+from metriclab.paths import existing, is_npz, require_index
 
 if TYPE_CHECKING:
     from metriclab.serving import Result
@@ -55,7 +55,6 @@ def run(args: argparse.Namespace) -> int:
 
     from metriclab.console import say
     from metriclab.serving import Index, picture
-    from metriclab.serving.embeddings import is_npz
     from metriclab.serving.photos import as_photos
 
     if args.picture:

@@ -10,8 +10,7 @@ The same command with the same run_dir continues an unfinished run or sweep.
 
 import argparse
 
-from metriclab.cli.experiments import add_experiment_arguments, print_run
-from metriclab.cli.paths import require_data
+from metriclab.cli.experiments import add_experiment_arguments, print_run, require_typed_paths
 from metriclab.cli.sweeps import print_config, print_configs, print_outcome
 from metriclab.experiments.planner import clock
 
@@ -26,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from metriclab.experiments.config import compose_config
     from metriclab.experiments.sweeps.planning import defines_sweep, plan
 
-    require_data(args)
+    require_typed_paths(args)
     given = args.overrides, args.config_dir, args.config_name
     if args.multirun or defines_sweep(*given):
         if args.cfg:

@@ -13,8 +13,7 @@ The budget is tune.trials, tune.folds and tune.seeds; --cfg shows their values a
 import argparse
 import shlex
 
-from metriclab.cli.experiments import add_experiment_arguments
-from metriclab.cli.paths import require_data
+from metriclab.cli.experiments import add_experiment_arguments, require_typed_paths
 from metriclab.cli.sweeps import print_configs, print_outcome
 
 
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_data(args)
+    require_typed_paths(args)
 
     from metriclab.experiments.tuning.methods import plan_methods, run_tuning
     from metriclab.experiments.tuning.spaces import split_ranges

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.readers.folder import SUFFIXES
 from metriclab.data.readers.listed_photos import locate, mostly_missing
 from metriclab.data.readers.locating import forward_slashes
 from metriclab.data.samples import SPLITS, Samples, split_names
 from metriclab.data.tables import Table, first_text, read_table
 from metriclab.errors import InputError, unknown
 from metriclab.messages import keyword
+from metriclab.paths import IMAGE_SUFFIXES, require_data
 
 BOX_COLUMNS = ("x0", "y0", "x1", "y1")
 _SIDE = r"[12]$|\b[ab]$|left|right"  # what tells the two columns of a pair apart
@@ -37,6 +37,7 @@ def read_csv(
     """
     if box_columns is not None and (isinstance(box_columns, str) or len(box_columns) != 4):
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")
+    root = require_data(root, "csv")
     table = read_table(root, [path_column, label_column] if require_labels else [path_column], required=False)
     if path_column == "path" and "path" not in table and "file_name" in table.header:
         path_column = "file_name"  # as in a Hugging Face image folder
@@ -97,7 +98,7 @@ def _refuse_pairs(table: Table, path_column: str, label_column: str) -> None:
     paired = [name for name in names if re.search(r"anchor|\bpos(itive)?\b|\bneg(ative)?\b", name)]
     if len(paired) < 2:
         firsts = zip(names, map(first_text, table.columns), strict=True)
-        photos = [name for name, text in firsts if text.lower().endswith(SUFFIXES)]
+        photos = [name for name, text in firsts if text.lower().endswith(IMAGE_SUFFIXES)]
         stems = Counter(re.sub(_SIDE, "", name) for name in photos)
         paired = [name for name in photos if stems[re.sub(_SIDE, "", name)] > 1]
     has_columns = path_column in table and label_column in table

@@ -8,15 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.readers.locating import existing_folder, is_clutter
+from metriclab.data.readers.locating import is_clutter
 from metriclab.data.samples import Samples, split_name
 from metriclab.errors import InputError, listed
 from metriclab.messages import keyword, some
+from metriclab.paths import IMAGE_SUFFIXES, require_data
 
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff"),
-    *(".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".heic", ".heif", ".hif"),
-)
 OTHER_PICTURES = (
     *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".iiq", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw"),
     *(".rw2", ".srw", ".x3f", ".dcm", ".eps", ".exr", ".fits", ".jp2", ".jxl", ".psd", ".svg", ".tga"),
@@ -37,7 +34,7 @@ def read_folder(root: str | Path, label_depth: int | None = None, require_labels
         raise InputError(
             "label_depth cannot be 0. Give 1 for the first level of folders, or -1 for the last."
         )
-    root = existing_folder(root)
+    root = require_data(root, "folder").resolve()
     passed_over: list[str] = []
     try:
         listing = dict(_walk(root, (), frozenset(), passed_over))
@@ -83,7 +80,7 @@ def _walk(
                 continue
             if entry.is_dir():
                 inner[name] = (folder / name).resolve() if entry.is_symlink() else folder / name
-            elif name.lower().endswith(SUFFIXES):
+            elif name.lower().endswith(IMAGE_SUFFIXES):
                 images.append(name)
             elif entry.is_file():
                 others.append(name)

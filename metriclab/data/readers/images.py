@@ -10,10 +10,11 @@ from pydantic import ValidationError, validate_call
 
 from metriclab.data.readers import cars, cub, inshop, market1501, sop
 from metriclab.data.readers.csv import read_csv
-from metriclab.data.readers.folder import SUFFIXES, read_folder
+from metriclab.data.readers.folder import read_folder
 from metriclab.data.samples import Samples
 from metriclab.data.table_files import names_in
 from metriclab.errors import InputError, unknown
+from metriclab.paths import IMAGE_SUFFIXES, require_images
 
 Settings = dict[str, Any]  # arguments of the readers, under their names in a config's `data`
 
@@ -66,10 +67,8 @@ def read_images(
         data: One of `READERS`, if not `kind_of(path)`.
         settings: For the reader, as in training.
     """
-    path = Path(path).expanduser()
-    if not path.exists() and not settings.get("download"):
-        raise InputError(f"There is no folder or CSV at {path}.")
-    if path.suffix.lower() in SUFFIXES and not path.is_dir():
+    path = Path(path).expanduser() if settings.get("download") else require_images(path)
+    if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir():
         return Samples(np.array([path.name]), np.array([""]), path.parent.resolve())
     if (kind := data or kind_of(path)) not in READERS:
         raise unknown("data", kind, READERS)

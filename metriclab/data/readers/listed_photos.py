@@ -10,10 +10,10 @@ from unicodedata import normalize
 
 import numpy as np
 
-from metriclab.data.readers.folder import SUFFIXES
-from metriclab.data.readers.locating import existing_folder, is_clutter
+from metriclab.data.readers.locating import is_clutter
 from metriclab.errors import InputError
 from metriclab.messages import some
+from metriclab.paths import IMAGE_SUFFIXES, require_folder
 
 SAMPLED_ROWS = 100  # rows, spread over the list, that stand for all of it
 _NEAR = 200  # folders
@@ -34,7 +34,7 @@ def locate(
 
     if image_root is not None:
         beside = root / Path(image_root).expanduser()
-        root = existing_folder(beside if beside.is_dir() else image_root)
+        root = require_folder(beside if beside.is_dir() else image_root).resolve()
     elif not found(root):
         fitting = [folder for folder in _folders_near(root) if 2 * found(folder) > len(sampled)]
         names = [os.path.relpath(folder, root) for folder in fitting]
@@ -62,7 +62,7 @@ def locate(
 
 
 def mostly_missing(paths: np.ndarray, root: Path, fraction: float = 0.5) -> str:
-    """What to say if over `fraction` of many files are missing, or else "". A line each would hide the cause."""
+    """What to say if over `fraction` of many files are missing, or else "". A list would hide the cause."""
     sampled = _sampled(paths)
     missing = [path for path in sampled if not os.path.exists(root / path)]  # noqa: PTH110 (Path.exists can raise)
     if len(missing) <= max(fraction * len(sampled), 5):
@@ -106,7 +106,7 @@ def _entries(root: Path, folder: str) -> dict[str, list[str]]:
     entries = defaultdict(list)
     for name in _names(root / folder):
         key = normalize("NFC", name)
-        for alias in (key, key.rpartition(".")[0]) if key.lower().endswith(SUFFIXES) else (key + "/",):
+        for alias in (key, key.rpartition(".")[0]) if key.lower().endswith(IMAGE_SUFFIXES) else (key + "/",):
             entries[alias].append(name)
     return entries
 

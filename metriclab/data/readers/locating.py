@@ -6,20 +6,12 @@ import numpy as np
 
 from metriclab.data.table_files import read_text
 from metriclab.errors import InputError
+from metriclab.paths import require_folder
 
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is one that systems leave among a user's own."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-
-
-def existing_folder(root: str | Path) -> Path:
-    folder = Path(root).expanduser()
-    if not folder.is_dir():
-        raise InputError(
-            f"{folder} is a file, not a folder." if folder.exists() else f"There is no folder {folder}."
-        )
-    return folder.resolve()
 
 
 def folders_with(root: Path, *markers: str) -> list[Path]:
@@ -33,7 +25,7 @@ def folders_with(root: Path, *markers: str) -> list[Path]:
 
 def find_root(root: str | Path, name: str, *markers: str) -> Path:
     """The folder of the data set `name`, known by any of `markers`, at or next to `root`."""
-    found = folders_with(existing_folder(root), *markers)
+    found = folders_with(require_folder(root).resolve(), *markers)
     if not found:
         raise InputError(
             f"{root} does not hold {name}: it has no {' or '.join(markers)}. Set data.root to its folder."

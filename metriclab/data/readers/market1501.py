@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclab.data.readers.folder import SUFFIXES
 from metriclab.data.readers.locating import find_root, is_clutter
 from metriclab.data.samples import Benchmark, Samples
 from metriclab.errors import InputError
+from metriclab.paths import IMAGE_SUFFIXES
 
 MARKET = Benchmark(
     "Market-1501", (("train", 12936, 751), ("query", 3368, 750), ("gallery", 15913, 751)), ks=(1, 5, 10)
@@ -23,7 +23,7 @@ def read_market1501(root: str | Path) -> Samples:
     root = find_root(root, MARKET.name, *MARKERS)
     rows = []
     for split, folder in FOLDERS.items():
-        files = (path.name for path in root.glob(f"{folder}/*") if path.suffix.lower() in SUFFIXES)
+        files = (path.name for path in root.glob(f"{folder}/*") if path.suffix.lower() in IMAGE_SUFFIXES)
         if not (names := sorted(name for name in files if not is_clutter(name))):
             raise InputError(f"{root} has no photos in {folder}/. Restore it from the data set's archive.")
         for name in names:

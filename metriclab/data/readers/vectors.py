@@ -8,6 +8,7 @@ import numpy as np
 from metriclab.data.npz import read_npz
 from metriclab.data.samples import SPLITS, Samples, split_names
 from metriclab.errors import InputError, unknown
+from metriclab.paths import require_data
 
 _COLUMNS = ("group", "camera", "split")  # as a CSV calls them; the plural is the usual name here
 
@@ -17,7 +18,7 @@ def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
 
     The vectors are float32. With `keep_float64`, those that float32 cannot hold exactly are float64.
     """
-    path = Path(root).expanduser()
+    path = require_data(root, "vectors")
     optional = ("paths", "model", *_COLUMNS, *(f"{name}s" for name in _COLUMNS))
     arrays = read_npz(path, ("embeddings", "labels"), optional)
     from_embed = arrays.pop("model", None) is not None  # `metriclab embed` takes photos that have no label

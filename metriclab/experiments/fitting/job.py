@@ -16,8 +16,9 @@ from metriclab.estimators.outliers import outlying_rows, outlying_targets
 from metriclab.experiments.fitting.column_types import quoted, spelled_as
 from metriclab.experiments.fitting.csv_reader import CsvReader
 from metriclab.experiments.fitting.npz_reader import NpzReader
-from metriclab.experiments.fitting.rows import Columns, Rows, is_npz
+from metriclab.experiments.fitting.rows import Columns, Rows
 from metriclab.outputs import Kind, output_file
+from metriclab.paths import is_npz
 from metriclab.range_checks import require_choice, require_count
 from metriclab.spreadsheets import write_csv
 from metriclab.storage import replacing
@@ -95,7 +96,7 @@ def fit_table(job: FitJob) -> FitResult:
     model, baseline, baseline_name = _build(job)
     error, baseline_error = (_error(job, _fit(each, train), test) for each in (model, baseline))
     if job.method == "lmnn" and len(far := train.positions[model["lmnn"].outliers_].tolist()):
-        reader.notes.append(f"The metric is learned without the outliers at {_where(job.table, far)}.")
+        reader.notes.append(f"The metric is learned without the outliers at {_rows_at(job.table, far)}.")
     if job.output and fresh is not None:
         final = model if job.test else _fit(model, reader.rows)
         _write(job, output_file(job.output, _PREDICTIONS), final, fresh)
@@ -122,13 +123,14 @@ def _check_rows(job: FitJob, rows: Rows) -> None:
 
 def _check_targets(path: Path, rows: Rows) -> None:
     if (far := outlying_targets(rows.targets)).any():
+        where = _rows_at(path, rows.positions[far.any(axis=1)].tolist())
         raise InputError(
-            f"{_where(path, rows.positions[far.any(axis=1)].tolist())}: the target {rows.targets[far][0]:g} is "
-            "so far out that it would rule the score. Correct it, delete the row, or take logarithms."
+            f"{where}: the target {rows.targets[far][0]:g} is so far out that it would rule the score. "
+            "Correct it, delete the row, or take logarithms."
         )
 
 
-def _where(path: Path, positions: list[int]) -> str:
+def _rows_at(path: Path, positions: list[int]) -> str:
     return f"{path}, {'row' if is_npz(path) else 'line'} {quoted(positions)}"
 
 

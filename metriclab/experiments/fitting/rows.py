@@ -52,7 +52,3 @@ def is_row_id(path: Path, name: str, values: np.ndarray, notes: list[str]) -> bo
             f"Pass --ignore '{name}' if it is one, or --keep '{name}' to learn from it."
         )
     return False
-
-
-def is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
