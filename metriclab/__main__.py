@@ -1,3 +1,5 @@
+"""`python -m metriclab`, which is the `metriclab` command."""
+
 import sys
 
 from metriclab.cli.main import main

@@ -5,11 +5,28 @@ from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """A path, name, value or file from the user is wrong. Exit code 2."""
+    """A path, name, value or file from the user is wrong.
+
+    The message names the thing, the cause and the way out. The command line prints it without a traceback,
+    and exits with 2.
+
+    Examples:
+        >>> import metriclab
+        >>> from metriclab.errors import InputError
+        >>> try:
+        ...     metriclab.load("no/such/run")
+        ... except InputError as error:
+        ...     print(error)
+        There is no run folder at no/such/run.
+    """
 
 
 class RunError(RuntimeError):
-    """A run started and could not finish. Exit code 1."""
+    """A run started and could not finish, as when its loss becomes NaN or its embeddings collapse.
+
+    It also covers a sweep with failed jobs, and a model that cannot be exported. The command line prints the
+    message without a traceback, and exits with 1.
+    """
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

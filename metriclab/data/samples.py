@@ -30,22 +30,53 @@ class Benchmark:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """One row for each image or vector. Every array has one entry a row; those of text are Unicode arrays."""
+    """A data set as a table, with one row for each image or vector. Every reader returns one.
 
-    paths: np.ndarray  # relative to `root`, with forward slashes
-    labels: np.ndarray  # as typed
+    Each array has N entries, and text is held in Unicode arrays. Only the first three arguments are required.
+    The data check sets `digests`, `copies` and `originals`, so a reader leaves them out.
+
+    Args:
+        paths: Each image's path relative to `root`, with forward slashes.
+        labels: Each row's class, as text.
+        root: The folder that the paths start from.
+        boxes: N × 4 crops as x0, y0, x1, y1, in pixels of the upright photo. NaN stands for all of it.
+        groups: Rows of one group never match each other. "" is a group of one.
+        places: If any group is blank, a distinct name for each row, such as "line 7", for the split to use.
+        splits: The data's own split: "train", "val", "test", "query" or "gallery" for each row.
+        vectors: N × D embeddings, in place of images.
+        digests: A hash of each file's bytes, whatever its box.
+        copies: The path of a large photo's cropped and reduced copy in the cache, or "".
+        originals: A number that all duplicates of one picture have in common.
+        benchmark: The name and official sizes of a public data set.
+        notes: Lines for the user, such as what the reader skipped.
+        cameras: Rows of one label and camera never match each other. "" is an unknown camera.
+
+    Raises:
+        ValueError: An array's length is not that of `paths`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from metriclab.data.samples import Samples
+        >>> samples = Samples(np.array(["a.jpg", "b.jpg"]), np.array(["cat", "dog"]), Path("photos"))
+        >>> samples.take(samples.labels == "dog").paths.tolist()
+        ['b.jpg']
+    """
+
+    paths: np.ndarray
+    labels: np.ndarray
     root: Path
-    boxes: np.ndarray | None = None  # N×4: x0, y0, x1, y1 in the upright photo; NaN for the whole of it
-    groups: np.ndarray | None = None  # rows of one group never match each other; "" is a group of one
-    places: np.ndarray | None = None  # such as "line 7", if any group is blank: what a split calls it
-    splits: np.ndarray | None = None  # the source's own assignment, from `SPLITS`
-    vectors: np.ndarray | None = None  # N×D, in place of images
-    digests: np.ndarray | None = None  # of each file's bytes, whatever the box; set by the check
-    copies: np.ndarray | None = None  # a large photo's cropped and reduced copy, or ""; set by the check
-    originals: np.ndarray | None = None  # a number shared by all copies of one picture; set by the check
+    boxes: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    places: np.ndarray | None = None
+    splits: np.ndarray | None = None
+    vectors: np.ndarray | None = None
+    digests: np.ndarray | None = None
+    copies: np.ndarray | None = None
+    originals: np.ndarray | None = None
     benchmark: Benchmark | None = None
-    notes: tuple[str, ...] = ()  # what the reader passed over
-    cameras: np.ndarray | None = None  # rows of one label and camera never match each other; "" is unknown
+    notes: tuple[str, ...] = ()
+    cameras: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name, column in self._columns().items():
@@ -56,20 +87,52 @@ class Samples:
         return len(self.paths)
 
     def take(self, rows: np.ndarray | list[int] | slice) -> "Samples":
-        """The rows at these indices, or under this mask."""
+        """Select some rows.
+
+        Args:
+            rows: Their indices, a mask of N truth values, or a slice.
+
+        Returns:
+            A table of those rows, with the same root, benchmark and notes.
+        """
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
     def box(self, row: int) -> Box | None:
+        """The part of its photo that a row stands for.
+
+        Args:
+            row: The row's index.
+
+        Returns:
+            The corners (x0, y0, x1, y1) in pixels, or None for the whole photo.
+        """
         if self.boxes is None or np.isnan(self.boxes[row, 0]):
             return None
         return tuple(self.boxes[row].tolist())
 
     def image(self, row: int) -> Image.Image:
-        """A row's picture: decoded, upright RGB, cropped to its box."""
+        """Decode a row's picture. After the data check, a large photo may come in a reduced size.
+
+        Args:
+            row: The row's index.
+
+        Returns:
+            An upright RGB image, cropped to its box.
+
+        Raises:
+            InputError: The file is missing or broken, or the box lies outside it.
+        """
         return self._copy(row) or open_image(self.root / self.paths[row], self.box(row))
 
     def image_and_digest(self, row: int) -> tuple[Image.Image, str]:
-        """A row's picture, and the digest of the bytes that it came from: "" if they changed meanwhile."""
+        """Decode a row's picture as `image` does, and hash its file.
+
+        Args:
+            row: The row's index.
+
+        Returns:
+            The image, and a hash of the bytes that it came from, which is "" if they changed meanwhile.
+        """
         if self.digests is not None and (copy := self._copy(row)):
             return copy, self.digests[row]
         path = self.root / self.paths[row]

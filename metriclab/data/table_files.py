@@ -28,6 +28,8 @@ _POINT_DECIMAL = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?([eE][+-]?
 
 
 class Sheet(NamedTuple):
+    """A file's header and cells as text, before blank rows and columns are dropped."""
+
     header: Sequence[str]
     columns: list[pa.ChunkedArray]  # of text, without surrounding spaces
     lines: np.ndarray  # on which each row starts, from 1

@@ -85,16 +85,34 @@ class Preprocessing:
         return self.resample(image, (x, y, width - x, height - y))
 
     def resample(self, image: Image.Image, box: Box, flip: bool = False) -> np.ndarray:
+        """The `box` of `image`, resized and perhaps mirrored, in uint8, size × size × 3."""
         square = image.resize((self.size, self.size), INTERPOLATIONS[self.interpolation], box=box)
         return np.array(square.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else square)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """A random resized crop and a mirror flip.
+    """The augmentation of training images: a random resized crop and a horizontal flip.
 
     The crop's area and shape are relative to the largest view that the resize rule allows (a square for
     `crop`, the whole picture for `squash`), so training sees things in the proportions that evaluation does.
+
+    Args:
+        min_area: The smallest crop, as a fraction of that view's area. The default is 0.8.
+        max_aspect: The most by which the crop's aspect ratio differs from the view's, as a factor either way.
+            The default is 1.33.
+        flip: Mirror half of the images, which is the default.
+
+    Raises:
+        InputError: `min_area` is not above 0 and at most 1, or `max_aspect` is below 1.
+
+    Examples:
+        >>> import numpy as np
+        >>> from PIL import Image
+        >>> from metriclab.data.transforms import Augmentation, Preprocessing
+        >>> augment = Augmentation(min_area=0.5, flip=False)
+        >>> augment(Image.new("RGB", (80, 60)), Preprocessing(32), np.random.default_rng(0)).shape
+        (32, 32, 3)
     """
 
     min_area: float = 0.8
@@ -110,7 +128,16 @@ class Augmentation:
     def __call__(
         self, image: Image.Image, preprocessing: Preprocessing, rng: np.random.Generator
     ) -> np.ndarray:
-        """RGB picture → uint8, size × size × 3."""
+        """Draw one random view of an image.
+
+        Args:
+            image: A PIL image of any size.
+            preprocessing: The model's rule, which gives the size and the interpolation.
+            rng: The source of all randomness.
+
+        Returns:
+            The pixels in uint8, size × size × 3.
+        """
         image = reduce_large(image, preprocessing.size, preprocessing.revision)
         width, height = image.size
         view = image.size if preprocessing.resize == "squash" else (min(image.size),) * 2

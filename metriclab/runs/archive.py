@@ -22,6 +22,8 @@ _TYPES = {"U8": "uint8", "U32": "uint32", "I64": "int64", "U64": "uint64", "F32"
 
 
 class Damaged(InputError):
+    """The error for an archive that is incomplete or fails a checksum."""
+
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"{path} is damaged: {cause}. Restore it from a copy, or make it again.")
 

@@ -22,6 +22,8 @@ _MOST_BYTES = 2 * 10**9  # of one protocol buffer
 
 
 class Exported(NamedTuple):
+    """A network's graph, the size of its embeddings, and how closely it follows PyTorch."""
+
     graph: Graph
     dim: int
     error: float  # the largest distance found between its embeddings and PyTorch's

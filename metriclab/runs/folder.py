@@ -23,6 +23,7 @@ FORMAT = 2
 
 
 def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
+    """The JSON object in a stored file, whose format number must be at most `newest`."""
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
@@ -33,15 +34,25 @@ def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of a run, with its settings, scores and curves. `metriclab.train` returns one.
+
+    Nothing is read until it is asked for, and no code from the folder is run. To embed with the run's model,
+    give `path` to `metriclab.load`.
+
+    Args:
+        path: The folder, as a `pathlib.Path`. It need not exist yet.
+    """
+
     path: Path
 
     @property
     def started(self) -> bool:
+        """Whether a run has begun in this folder."""
         return (self.path / "run.json").is_file()
 
     @property
     def configured(self) -> bool:
-        """A run that was killed before this has nothing to go on from."""
+        """Whether the run has stored its config. One that was killed earlier has nothing to resume from."""
         return self.started and (self.path / "config.yaml").is_file()
 
     @property
@@ -51,18 +62,28 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
+        """Whether the run has ended, and has stored its model and its scores."""
         return (self.path / "metrics.json").is_file()
 
     @property
     def checkpoint(self) -> Path:
+        """The path of `last.ckpt`, from which an unfinished run resumes. The file need not exist."""
         return self.path / "last.ckpt"
 
     @property
     def curves_file(self) -> Path:
+        """The path of `curves.csv`, which `curves` reads."""
         return self.path / "curves.csv"
 
     def config(self) -> dict[str, Any]:
-        """The resolved config, as plain data. Nothing in it is instantiated."""
+        """Read `config.yaml`.
+
+        Returns:
+            The resolved settings as nested dictionaries, in today's format. Nothing is instantiated.
+
+        Raises:
+            InputError: The file is damaged.
+        """
         path = self.path / "config.yaml"
         try:
             config = yaml.load(path.read_bytes(), yaml.CSafeLoader)
@@ -73,11 +94,28 @@ class RunFolder:
         return migrated_config(config)
 
     def record(self) -> dict[str, Any]:
-        """`run.json`: the run's id, versions, and the fingerprint and sizes of its split."""
+        """Read `run.json`.
+
+        Returns:
+            The run's id, its libraries' versions, and the fingerprint and sizes of its split.
+
+        Raises:
+            InputError: The file is damaged, or of a newer format.
+        """
         return read_json(self.path / "run.json")
 
     def splits(self, samples: Samples) -> Splits | None:
-        """The stored split, applied to `samples`. None if there is none, or it is of more or fewer rows."""
+        """Apply the run's stored split to its data.
+
+        Args:
+            samples: All the rows of the run's data, in the order in which it read them.
+
+        Returns:
+            The parts, or None if no split is stored or it has another number of rows.
+
+        Raises:
+            InputError: `split.json` is damaged.
+        """
         if not (self.configured and (path := self.path / "split.json").is_file()):
             return None
         stored, originals = read_json(path), np.arange(len(samples))
@@ -93,22 +131,47 @@ class RunFolder:
             raise InputError(f"{path} is damaged: its split is incomplete.") from error
 
     def metrics(self) -> dict[str, Any]:
-        """`metrics.json`: the scores, and what they are of."""
+        """Read `metrics.json`, which a finished run has.
+
+        Returns:
+            A dictionary in which "test" and "val" hold the kept model's scores from 0 to 1, under names such
+                as "recall@1" and "map@r". "baseline" holds the test scores before training, and "step" the
+                step at which the model was kept.
+
+        Raises:
+            InputError: The file is damaged, or of a newer format.
+        """
         metrics = read_json(self.path / "metrics.json")
         is_old = "baseline_is" not in metrics and self.configured
         return migrated_metrics(metrics, self.config()) if is_old else metrics
 
     def curves(self) -> list[dict[str, float]]:
+        """Read `curves.csv`.
+
+        Returns:
+            A dictionary for each logged row, with its "step" and the values that were logged at that step.
+        """
         with self.curves_file.open(newline="", encoding="utf-8") as file:
             return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
 
     def embeddings_file(self, part: str) -> Path:
-        """The kept model's embeddings of `val`, `test` or `gallery`, as `metriclab evaluate` reads them."""
+        """The path of the kept model's embeddings of a part, as `metriclab evaluate` reads them.
+
+        Args:
+            part: "val", "test" or "gallery".
+
+        Returns:
+            The path of an .npz file, which exists only if the run has that part.
+        """
         return self.path / f"{part}.npz"
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Hold the folder for writing. The lock ends with its holder, and forked workers do not keep it."""
+        """Lock the folder for writing, in a `with` block. Forked workers do not keep the lock.
+
+        Raises:
+            InputError: Another process holds the lock.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:
@@ -125,6 +188,13 @@ class RunFolder:
             lock.release()
 
     def start(self, config: dict[str, Any], record: dict[str, Any], splits: Splits | None = None) -> None:
+        """Write the files with which a run begins.
+
+        Args:
+            config: The resolved settings, for `config.yaml`.
+            record: The contents of `run.json`.
+            splits: The split to store in `split.json`, if there is one.
+        """
         # The record goes first: it is what marks the folder as ours to write.
         self._write_json("run.json", record)
         if splits:
@@ -132,11 +202,21 @@ class RunFolder:
         self.write_config(config)
 
     def write_config(self, config: dict[str, Any]) -> None:
+        """Replace `config.yaml` in one step.
+
+        Args:
+            config: The resolved settings, as plain data.
+        """
         text = yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
         with replacing(self.path / "config.yaml") as path:
             path.write_text(text, encoding="utf-8")
 
     def finish(self, metrics: dict[str, Any]) -> None:
+        """Write `metrics.json`, which marks the run as finished.
+
+        Args:
+            metrics: The scores, as the method `metrics` returns them.
+        """
         self._write_json("metrics.json", metrics)
 
     def _write_json(self, name: str, content: dict[str, Any], indent: int | None = 2) -> None:
@@ -160,5 +240,6 @@ def _as_stored(splits: Splits) -> dict[str, Any]:
 
 
 def write_embeddings(path: Path, embeddings: np.ndarray, samples: Samples) -> None:
+    """Write the N × D `embeddings` of `samples`, as `metriclab evaluate` reads them."""
     columns = ("labels", "paths", "groups", "cameras")
     write_npz(path, embeddings, **{name: getattr(samples, name) for name in columns})

@@ -29,6 +29,8 @@ CARD, WEIGHTS, GRAPH = "model.json", "model.safetensors", "graph.onnx"
 
 
 class NotExportable(RunError):
+    """The error for a network that ONNX cannot express. `cause` is the reason alone."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(f"This model cannot be exported to ONNX: {cause}")
         self.cause = cause

@@ -15,6 +15,8 @@ _FITTED_ON = 20_000
 
 @dataclass(frozen=True, eq=False)
 class Codec:
+    """Turns embeddings into the stored `codes` ("float32", "int8" or "binary") of `dim` dimensions."""
+
     codes: str
     dim: int
     # A centred PCA: dim × (the model's dimensions + 1), with the offset last. None for no PCA.

@@ -24,16 +24,37 @@ class HeldOut:
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    """Unit vectors, each with a label ("" for none) and a path. `model` is a `Model.fingerprint`."""
+    """Embeddings with their labels and paths, which remember the model that made them.
+
+    Args:
+        vectors: N × D, with rows of length 1. They are kept as float32.
+        labels: N labels, with "" for none. They are kept as text.
+        paths: N paths or names.
+        model: The `Model.fingerprint` of the model that made them.
+        groups: N names. Rows of one group never match each other when they are scored.
+        splits: N names from the source's own split, such as "train", which `data=vectors` honours.
+        skipped: Each broken photo that was left out, and why.
+        source: The file or folder that was embedded, which `save` never replaces.
+        cameras: N names. Rows of one label and camera never match each other when they are scored.
+
+    Raises:
+        InputError: A row is not of length 1, or there is not one label and one path for each.
+
+    Examples:
+        >>> from metriclab.serving import Embeddings
+        >>> found = Embeddings([[1, 0], [0.6, 0.8]], [7, 9], ["a.jpg", "b.jpg"], model="mine")
+        >>> found.vectors.shape, found.labels.tolist()
+        ((2, 2), ['7', '9'])
+    """
 
     vectors: np.ndarray
     labels: np.ndarray
     paths: np.ndarray
     model: str
     groups: np.ndarray | None = None
-    splits: np.ndarray | None = None  # the source's own split, which data=vectors honours
-    skipped: tuple[str, ...] = ()  # each broken photo that was left out, and why
-    source: Path | None = None  # what was embedded, which `save` never replaces
+    splits: np.ndarray | None = None
+    skipped: tuple[str, ...] = ()
+    source: Path | None = None
     cameras: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -48,6 +69,17 @@ class Embeddings:
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
+        """Read what `save` or `metriclab embed` wrote.
+
+        Args:
+            path: The .npz file.
+
+        Returns:
+            The embeddings in it.
+
+        Raises:
+            InputError: The file is missing or damaged, or does not say which model made it.
+        """
         arrays = read_npz(path, ("embeddings", "labels", "paths"), ("model", "groups", "splits", "cameras"))
         if "model" not in arrays:
             raise InputError(f"{path} does not say which model made it. Write it with `metriclab embed`.")
@@ -55,6 +87,14 @@ class Embeddings:
         return cls(columns.pop("embeddings"), **columns)
 
     def save(self, path: str | Path) -> None:
+        """Write an .npz file, which `metriclab evaluate`, `index` and `search` read.
+
+        Args:
+            path: A name that ends in .npz. A file there is replaced only if it holds such embeddings.
+
+        Raises:
+            InputError: The name is wrong, or writing would replace the source or another kind of file.
+        """
         names = ("labels", "paths", "model", "groups", "splits", "cameras")
         texts = {name: getattr(self, name) for name in names}
         write_npz(output_file(path, EMBEDDINGS, [self.source]), self.vectors, **texts)

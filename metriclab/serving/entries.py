@@ -19,6 +19,8 @@ _DECODE = json.JSONDecoder().raw_decode
 
 
 class Entry(NamedTuple):
+    """One photo of an index, apart from its vector."""
+
     path: str  # a file's is relative to the index's root, or absolute
     label: str
     box: Box | None = None

@@ -15,10 +15,21 @@ _EXPORT = Kind("a model from `metriclab export`", _SIMILARITY.encode(), (".onnx"
 
 
 def export_onnx(model: Model, path: str | Path) -> float:
-    """Write the file, and return how far its embeddings were found to lie from PyTorch's, at most.
+    """Write a model as one ONNX file, which has been checked against PyTorch.
 
-    It takes `images`, float32 N × 3 × H × W in 0..1 (or a head's `vectors`), and gives `embeddings`.
-    If the check fails, whatever was at `path` stays.
+    The graph takes `images`, float32 N × 3 × H × W in 0..1, or the `vectors` that the model was trained on.
+    It gives `embeddings` of length 1. Normalisation is inside it, and its metadata says how to resize.
+
+    Args:
+        model: What `load` returned. One in int8 gives an int8 graph, and any other a float32 one.
+        path: A name that ends in .onnx. A file there is replaced only if it is such an export.
+
+    Returns:
+        The largest distance that was found between the graph's embeddings and PyTorch's.
+
+    Raises:
+        InputError: The name is wrong, or writing would replace another kind of file.
+        RunError: The network cannot be exported, or its graph fails the check. Nothing is written then.
     """
     from metriclab.runs.conversion import merge_weights
 

@@ -35,35 +35,69 @@ _LOCK_TIMEOUT = 30  # seconds that a change waits for another writer
 
 @dataclass(frozen=True)
 class Match:
+    """A photo of the index that a search found.
+
+    Attributes:
+        path: The photo's path, or the name that it was added under.
+        label: Its label, or "" if it has none.
+        similarity: Its cosine similarity to the query, from -1 to 1.
+        box: The part of the photo that was embedded, as (x0, y0, x1, y1) in pixels, or None for all of it.
+    """
+
     path: str
-    label: str  # "" if the photo has none
+    label: str
     similarity: float
     box: Box | None = None
 
 
 @dataclass(frozen=True)
 class Result:
+    """What `Index.search` found for one query.
+
+    Attributes:
+        query: The query's path or, if it has none, its position, as in "image 0".
+        label: The best match's label, or None if that match is below the threshold ("no match").
+        matches: The nearest photos, best first, whether or not they reach the threshold.
+        nearest: The best match's label, even if it is below the threshold.
+        confidence: The chance that `nearest` is right, or None if there was nothing to calibrate on.
+    """
+
     query: str
-    label: str | None  # the best match's, or None for no match
-    matches: list[Match]  # best first, whether or not they reach the threshold
-    nearest: str = ""  # the best match's label, even for no match
-    confidence: float | None = None  # the chance that `nearest` is right; None with nothing to calibrate on
+    label: str | None
+    matches: list[Match]
+    nearest: str = ""
+    confidence: float | None = None
 
 
 @dataclass(frozen=True)
 class Suspect:
+    """A photo that may be mislabelled, since all its nearest neighbours have other labels.
+
+    Attributes:
+        path: The photo's path.
+        label: The label that it has in the index.
+        neighbours: Its nearest photos, best first.
+    """
+
     path: str
     label: str
     neighbours: list[Match]
 
 
 class Index:
-    """Holds all that a search needs, the model included. Threads may share one.
+    """A gallery of photos to search, in one file that holds the model too.
+
+    `update_index` and `metriclab index` make the file. `len(index)` is the number of photos. Threads may
+    share one index.
 
     Args:
-        path: What `metriclab index` wrote. What others write to it later counts after a `reload`.
-        device: As for `load`.
-        precision: As for `load`. An index in int8 is searched only in int8, and no other one is.
+        path: The index file. What other processes write to it later counts only after `reload`.
+        device: Where queries are embedded, as for `load`. The default is "auto".
+        precision: As for `load`. The default is the index's own. An index that was made in int8 is searched
+            only in int8, and no other one is.
+
+    Raises:
+        InputError: The file is missing, damaged or no index, or the precision does not fit it.
     """
 
     def __init__(self, path: str | Path, device: str = "auto", precision: str | int | None = None) -> None:
@@ -87,20 +121,32 @@ class Index:
 
     @cached_property
     def model(self) -> Model:
+        """The model that made the index, and that embeds its queries."""
         return self._file.model(*self._hardware)
 
     @property
     def recall(self) -> float | None:
-        """The measured share of the 10 nearest that a search finds, or None if the search is exact."""
+        """The measured fraction of the 10 nearest that a search finds, or None if the search is exact."""
         return self._file.gallery.recall if can_use_faiss() else None
 
     @property
     def costs(self) -> list[str]:
-        """What int8, fewer dimensions or smaller codes were measured to lose, in words."""
+        """The accuracy that int8, fewer dimensions or smaller codes were measured to lose, in sentences."""
         return self._file.header.costs
 
     def threshold(self, false_match_rate: float = FALSE_MATCH_RATE) -> Threshold | None:
-        """None if neither the run nor the index had labelled photos to calibrate on."""
+        """The calibrated similarity below which a search says "no match".
+
+        Args:
+            false_match_rate: How often a thing that the index does not hold may get a label. The default is
+                0.05.
+
+        Returns:
+            The threshold and its error rates, or None if there were no labelled photos to calibrate on.
+
+        Raises:
+            InputError: The rate does not lie between 0 and 1.
+        """
         return self._file.threshold(false_match_rate)
 
     def search(
@@ -112,13 +158,22 @@ class Index:
         threshold: float | None = None,
         exact: bool = False,
     ) -> list[Result]:
-        """The `k` most similar photos for each query, and the label that they suggest.
+        """Find the most similar photos for each query, and predict its label.
 
         Args:
-            queries: Whatever `Model.embed` takes, or this model's vectors, its `Embeddings` or their file.
-            false_match_rate: How often something that the index does not hold may be given a label.
-            threshold: The least similarity of a match, in place of the calibrated one.
-            exact: Compare with every photo, by NumPy alone, even in an approximate index.
+            queries: Whatever `Model.embed` takes; or this model's embeddings, as an N × `dim` array, as
+                `Embeddings` or as their .npz file.
+            k: The number of matches for each query. The default is 5.
+            false_match_rate: How often a thing that the index does not hold may get a label. The default is
+                0.05.
+            threshold: The least similarity of a match, from -1 to 1, in place of the calibrated one.
+            exact: Compare with every photo, even in an approximate index. The default is False.
+
+        Returns:
+            A result for each query, in their order. It is a list even for one query.
+
+        Raises:
+            InputError: A query cannot be read or is another model's embedding, or a value is out of range.
         """
         require_count("k", k, 1)
         file = self._file  # which another thread may replace meanwhile
@@ -142,24 +197,46 @@ class Index:
         return results
 
     def add(self, photos: Any, labels: str | Sequence[str] | None = None, paths: Any = None) -> list[str]:
-        """Store photos in the index's file, and return their paths. Later updates from its source keep them.
+        """Store photos in the index's file. Later updates from its source keep them.
 
         Args:
             photos: Whatever `search` takes. One that the index holds under the same path is replaced.
-            labels: One for all, or one for each. By default only a folder or CSV gives any.
-            paths: What to call each. By default a file goes by its path, and anything else by a hash.
+            labels: One for all, or one for each. By default only a folder, a CSV or `Embeddings` give any.
+            paths: What to call each. By default a file goes by its path, and pixels or vectors by a hash.
+
+        Returns:
+            Each photo's path in the index, as `remove` takes it and a `Match` gives it.
+
+        Raises:
+            InputError: A photo cannot be read, the lengths differ, or another process keeps the file locked.
         """
         found = embed_queries(self.model, photos)
         with self._changing() as file:
             return editing.add(file, self.model, *found, labels, paths)
 
     def remove(self, paths: Any) -> None:
-        """Drop the photos with one or many `paths`. Later updates from the index's source leave them out."""
+        """Drop photos from the index's file. Later updates from its source leave them out.
+
+        Args:
+            paths: One or many paths, as `add` returned them or a `Match` gives them.
+
+        Raises:
+            InputError: A path is not in the index, or no photo would be left. Nothing is removed then.
+        """
         with self._changing() as file:
             editing.remove(file, self.model, paths)
 
     def calibrate(self, queries: "str | Path | Samples | Embeddings") -> None:
-        """Set the threshold and confidence from labelled `queries` like those to come, for good."""
+        """Set the threshold and the confidence from your own queries, and store them in the index's file.
+
+        Args:
+            queries: 19 or more labelled photos like those that will be searched for, as a folder, a CSV,
+                what `Model.read` returned, or `Embeddings` or their file. A label that the index lacks marks
+                a thing that should get no match.
+
+        Raises:
+            InputError: The queries are too few, or none of their labels is in the index.
+        """
         photos = editing.embed_labelled(self.model, queries)
         with self._changing() as file:
             contents = replace(Contents.of(file), queries=photos)
@@ -172,7 +249,11 @@ class Index:
             rewrite(file, self.model, Contents.of(file))
 
     def reload(self) -> None:
-        """Take in what other processes have written. Searches under way end as they began."""
+        """Take in what other processes have written. Searches that are under way end as they began.
+
+        Raises:
+            InputError: The file is gone or damaged, or now holds another model or precision.
+        """
         with self._lock:
             file = IndexFile(require_index(self._file.path))
             if file.identity != self._file.identity:
@@ -180,7 +261,17 @@ class Index:
             self._file = file
 
     def duplicates(self, similarity: float = NEAR_DUPLICATE) -> list[list[Match]]:
-        """Sets of photos in which each is at least this similar to another, as its `similarity` says."""
+        """Find the sets of near-duplicate photos in the index.
+
+        Args:
+            similarity: Each photo of a set is at least this similar to another. The default is 0.95.
+
+        Returns:
+            The sets, the most similar first. A match's `similarity` is that to its own nearest neighbour.
+
+        Raises:
+            InputError: The similarity does not lie from -1 to 1.
+        """
         from metriclab.data.copies import component_ids
 
         _require_similarity("similarity", similarity)
@@ -195,7 +286,17 @@ class Index:
         return sorted(found, key=lambda matches: -max(match.similarity for match in matches))
 
     def suspects(self, k: int = 5) -> list[Suspect]:
-        """Photos whose `k` nearest all carry another label, first those whose neighbours agree on one."""
+        """Find the photos that may be mislabelled, since their nearest neighbours all have other labels.
+
+        Args:
+            k: The number of neighbours that are asked, from 1 to 100. The default is 5.
+
+        Returns:
+            The suspects, first those whose neighbours agree on one label.
+
+        Raises:
+            InputError: `k` is out of range.
+        """
         require_count("k", k, 1, 100)
         file, found = self._file, []
         own, (scores, rows) = _neighbours(file, int(k))

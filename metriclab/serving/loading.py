@@ -19,13 +19,21 @@ HELD_OUT = 2000  # photos of a part that calibration uses, and that an index kee
 
 
 def load(run: str | Path, device: str = "auto", precision: str | int | None = None) -> Model:
-    """A model to embed with. No code from its files is run.
+    """Load a trained model, to embed images with. No code from its files is run.
 
     Args:
-        run: A finished run's folder, an index, or a backbone's name such as "dinov2_small".
-        device: "cpu", or one such as "cuda:0". "auto" takes a GPU if there is one.
-        precision: 32, which gives the same embeddings on every machine up to rounding; "int8", "bf16" or 16;
-            or "auto" for a 16-bit type where the hardware has one. The default is 32, or an index's own.
+        run: A finished run's folder, an index file, or a backbone's name such as "dinov2_small", which
+            stands for that backbone without any training.
+        device: "cpu", or one such as "cuda:0". The default, "auto", takes a GPU if there is one.
+        precision: 32, which gives the same embeddings on every machine up to rounding; "int8", for photos on
+            a CPU; "bf16" or 16; or "auto" for a 16-bit type where the hardware has one. The default is 32,
+            or an index's own.
+
+    Returns:
+        The model, with the preprocessing that it was trained for.
+
+    Raises:
+        InputError: `run` is missing, unfinished or damaged, or the device or precision cannot be used.
     """
     require_model(run)
     path = Path(run).expanduser().absolute()

@@ -32,7 +32,18 @@ Batches = Iterator[tuple[slice, np.ndarray]]
 
 
 class Model:
-    """What `metriclab.load` returns. Threads may share one."""
+    """A trained model that embeds images, or vectors if it was trained on those.
+
+    Get one from `metriclab.load` or `Index.model`, and not from the constructor. Threads may share one.
+
+    Attributes:
+        dim: The number of dimensions of an embedding.
+        device: Where it runs, such as "cpu" or "cuda".
+        precision: The type that it computes in: "float32", "int8", "bfloat16" or "float16".
+        fingerprint: A hash of the weights and the preprocessing. Embeddings can be compared only if their
+            models have the same one.
+        takes_photos: False for a model that was trained on vectors or arrays.
+    """
 
     def __init__(
         self,
@@ -45,7 +56,7 @@ class Model:
         self.stored, self._held_out, self._data_settings = stored, held_out, data_settings
         self.device, self.precision = hardware.choose(stored, device, precision)
         self.dim, own = stored.card.dim or stored.card.width, stored.card.own
-        self.fingerprint = stored.fingerprint  # the same for two models when weights and preprocessing are
+        self.fingerprint = stored.fingerprint
         self.takes_photos = stored.preprocessing is not None
         self._shape, self._input_type = (own.shape, own.dtype) if own else ((stored.card.width,), "float32")
         self._lock = threading.Lock()
@@ -59,7 +70,11 @@ class Model:
 
     @cached_property
     def network(self) -> "Embedder":
-        """The PyTorch module, in evaluation mode."""
+        """The PyTorch module, in evaluation mode and on the model's device.
+
+        Raises:
+            InputError: PyTorch is not installed, or the model has parts of your own.
+        """
         require_torch(self.stored)
         from metriclab.runs.model import load_model
 
@@ -67,24 +82,30 @@ class Model:
 
     @cached_property
     def data_settings(self) -> dict[str, Any]:
-        """How its training data was read."""
+        """The `data` settings of its run, such as `label_depth`, by which other images are read too."""
         from metriclab.data.readers.images import reader_settings
 
         return reader_settings(self._data_settings())
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """The rule that resizes a photo for the network, with the side in pixels as its `size`.
+
+        Raises:
+            InputError: The model takes no photos.
+        """
         if self.stored.preprocessing is None:
             raise self.wrong_inputs()
         return self.stored.preprocessing
 
     @property
     def graph_precision(self) -> str:
+        """The precision of its ONNX graph, "int8" or "float32", which an index records."""
         return "int8" if self.precision == "int8" else "float32"
 
     @cached_property
     def served(self) -> Served | None:
-        """Its graph, unless it is one of the few built-in networks that only PyTorch can run."""
+        """Its ONNX graph, or None for one of the few built-in networks that only PyTorch can run."""
         with self._lock:
             if self.precision == "int8":
                 return cached_graph(self.stored, "int8", lambda: int8.quantise(self))
@@ -95,7 +116,14 @@ class Model:
                 return None
 
     def held_out(self, part: str) -> HeldOut | None:
-        """The run's "val" or "test" photos, as this model embeds them."""
+        """Embeddings and labels of a sample of the photos that the run held out, to calibrate on.
+
+        Args:
+            part: "val" or "test".
+
+        Returns:
+            The sample, or None if the run has no such part.
+        """
         return (
             self.served.held_out.get(part)
             if self.precision == "int8" and self.served
@@ -103,10 +131,19 @@ class Model:
         )
 
     def embed(self, images: Any) -> np.ndarray:
-        """Unit embeddings, images × `dim`, in float32.
+        """Embed one or many images.
 
-        `images` is one or many paths, bytes, open files, PIL images, or arrays or tensors of plain pixels. A
-        folder or CSV stands for its images. A model trained on vectors or arrays takes those instead.
+        Args:
+            images: One or many paths, bytes, open files, PIL images, or arrays or tensors of plain pixels
+                (H × W, H × W × C or C × H × W) that are not normalised. A folder or CSV stands for its
+                images. A model that was trained on vectors or arrays takes those instead, or an .npz file.
+
+        Returns:
+            A float32 array of N × `dim`, even for one image. Its rows have length 1, so that a dot product
+                is a cosine similarity.
+
+        Raises:
+            InputError: An image is missing or broken, or the model takes another kind of input.
         """
         if not self.takes_photos:
             inputs = self._arrays(images)
@@ -115,29 +152,50 @@ class Model:
         return self.embed_rows(lambda row: photos[row].open(), np.arange(len(photos)))[0]
 
     def embed_collection(self, source: "str | Path | Samples", skip_broken: bool = False) -> Embeddings:
-        """Embed a folder or CSV of images, or for a head an .npz file of vectors, or what `read` gave.
+        """Embed a whole data set, and keep each row's label and path.
 
-        The result has labels and full paths, and groups that keep the copies of a photo from matching.
-        `skip_broken` leaves out images that cannot be decoded.
+        Args:
+            source: A folder or CSV of images, an .npz file for a model of vectors, or what `read` returned.
+            skip_broken: Leave out the images that cannot be decoded, and list them in `skipped`. By default
+                they are an error.
+
+        Returns:
+            The embeddings, with full paths, and with groups that keep duplicates from matching each other.
+
+        Raises:
+            InputError: The source cannot be read, or an image is broken and not skipped.
         """
         from metriclab.serving.collection import embed_collection
 
         return embed_collection(self, source, skip_broken)
 
     def read(self, source: "str | Path | Samples", data: str | None = None, **settings: Any) -> "Samples":
-        """The table of `source`, read as the model's training data was.
+        """List the images of a data set, in the way that the model's training data was read.
 
         Args:
-            source: A folder, a CSV or a benchmark's folder or, for a head, an .npz file.
-            data: The kind of data, such as "cars", if its files do not tell.
-            settings: For its reader, such as `label_depth=1`, in place of the run's.
+            source: A folder, a CSV or a benchmark's folder or, for a model of vectors, an .npz file.
+            data: The kind of data, such as "cars". By default the files tell.
+            **settings: Arguments of the reader, such as `label_depth=1`, in place of the run's.
+
+        Returns:
+            A row for each image, with the label "" where there is none. Nothing is decoded yet.
+
+        Raises:
+            InputError: The source cannot be read, or a setting is wrong.
         """
         from metriclab.serving.collection import read_collection
 
         return read_collection(self, source, data, settings)
 
     def embeddings_in(self, npz: str | Path) -> Embeddings:
-        """What an .npz file stands for: the embeddings that it holds or, to a head, vectors to embed."""
+        """Read the embeddings in an .npz file or, for a model of vectors, embed the vectors in it.
+
+        Args:
+            npz: The file's path.
+
+        Returns:
+            The embeddings. Those that were read may be another model's, which `require_own` checks.
+        """
         return Embeddings.read(npz) if self.takes_photos else self.embed_collection(npz)
 
     def embed_rows(
@@ -147,9 +205,16 @@ class Model:
         skip_broken: bool = False,
         keep: Callable[[int, np.ndarray], None] | None = None,
     ) -> tuple[np.ndarray, dict[int, str]]:
-        """An embedding of each `image(row)`, and each broken row's error. Ignore those rows' embeddings.
+        """Embed images that are loaded on demand, in several threads.
 
-        `keep` is given each sound row and its embedding, as soon as that is ready.
+        Args:
+            image: A function from a row's number to its PIL image.
+            rows: The N numbers of the rows to embed.
+            skip_broken: Go on past images that cannot be decoded. By default they are an error.
+            keep: Called with each sound row's number and its embedding, as soon as that is ready.
+
+        Returns:
+            The N × `dim` embeddings, and each broken row's error. Those rows' embeddings mean nothing.
         """
         broken: dict[int, str] = {}
 
@@ -176,7 +241,17 @@ class Model:
         return vectors, dict(sorted(broken.items()))
 
     def require_own(self, embeddings: Embeddings) -> np.ndarray:
-        """The vectors, if this model made them. Another's would give similarities that mean nothing."""
+        """Check that this model made some embeddings, since another's similarities would mean nothing.
+
+        Args:
+            embeddings: What `embed_collection` or `Embeddings.read` returned.
+
+        Returns:
+            Their vectors, N × `dim`.
+
+        Raises:
+            InputError: Another model made them.
+        """
         if embeddings.model != self.fingerprint or embeddings.vectors.shape[1] != self.dim:
             raise InputError(
                 f"These vectors come from another model ({embeddings.model}, not {self.fingerprint}). "
@@ -185,6 +260,7 @@ class Model:
         return embeddings.vectors
 
     def wrong_inputs(self) -> InputError:
+        """The error that says what a model of vectors or arrays takes, for when it is given anything else."""
         if self.stored.card.own:
             return InputError(
                 "This model was trained on arrays, and does not know how to turn a photo into one. Give it "
@@ -246,4 +322,5 @@ class Model:
 
 
 def unusable(heading: str, problems: list[str]) -> InputError:
+    """The error that lists the images that cannot be used, under a `heading`."""
     return InputError("\n".join([heading, *listed(problems)]))

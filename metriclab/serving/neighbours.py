@@ -76,13 +76,13 @@ class Flat:
 
 @dataclass(frozen=True, eq=False)
 class Inverted:
-    """An inverted file (IVF): the codes in one list for each k-means cluster, which FAISS searches in place."""
+    """An inverted file (IVF): a list of codes for each k-means cluster, which FAISS searches in place."""
 
     codec: Codec
     lists: np.ndarray  # `lists_header`, and then each list's codes and row numbers
     starts: np.ndarray  # the first row of each list, and then the number of rows
     centres: np.ndarray
-    probes: int  # the lists that a query scans: FAISS's nprobe
+    probes: int  # lists that a query scans: FAISS's nprobe
     recall: float  # of the 10 nearest, as measured
     verify: Callable[[int, int], None] = lambda start, stop: None  # takes a range of the lists' bytes
 

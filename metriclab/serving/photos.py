@@ -22,6 +22,8 @@ _CHANNELS = (1, 3, 4)
 
 
 class Photo(NamedTuple):
+    """An image that a caller gave, which is decoded only when `open` is called."""
+
     name: str  # the path as given, or the place among those given
     open: Callable[[], Image.Image]
     is_file: bool = False

@@ -23,9 +23,19 @@ _INK, _FAINT, _FOUND, _NOT_FOUND = "#202020", "#707070", "#1a7f37", "#b3261e"
 
 
 def save_picture(results: Sequence[Result], path: str | Path, queries: Any = None) -> None:
-    """Draw up to 50 results with up to 20 matches each. Photos that are no longer at their paths are grey.
+    """Draw search results as one picture, with a row for each query and its matches.
 
-    Pass `queries`, as they were given to the search, if they were not paths of whole photos.
+    It shows up to 50 queries with up to 20 matches each. A photo that is no longer at its path is grey.
+
+    Args:
+        results: What `Index.search` returned.
+        path: A name that ends in .png, .jpg, .jpeg or .webp. A file there is replaced only if it is such a
+            picture.
+        queries: The queries as they were given to the search. Pass them if they were not paths of whole
+            photos.
+
+    Raises:
+        InputError: There are no results, the name is wrong, or writing would replace another kind of file.
     """
     if not results:
         raise InputError("There are no results to draw.")

@@ -27,6 +27,8 @@ _ATTEMPTS = 3
 
 @dataclass(frozen=True, eq=False)
 class Synchronised:
+    """What an index should hold after an update, and which photos were embedded or left out."""
+
     contents: Contents
     embedded: int = 0
     skipped: tuple[str, ...] = ()  # each photo that cannot be used, and why

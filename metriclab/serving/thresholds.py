@@ -17,7 +17,14 @@ _Z = 1.96
 
 @dataclass(frozen=True)
 class Rate:
-    """The fraction of some `photos`, with its 95% interval."""
+    """A fraction that was measured on some photos, with its 95% confidence interval.
+
+    Attributes:
+        value: The fraction, from 0 to 1.
+        low: The lower end of the interval.
+        high: Its upper end.
+        photos: The number of photos that it was measured on.
+    """
 
     value: float
     low: float
@@ -26,7 +33,22 @@ class Rate:
 
     @classmethod
     def of(cls, events: np.ndarray, classes: np.ndarray | None = None) -> Self:
-        """Wilson's interval. The photos of a class tend to fare alike, and then count for fewer."""
+        """Measure how often something happened, with Wilson's interval.
+
+        Args:
+            events: N truth values, one for each photo.
+            classes: N labels. Photos of one class tend to fare alike, which widens the interval. By default
+                the photos count as independent.
+
+        Returns:
+            The fraction of `events` that are true.
+
+        Examples:
+            >>> import numpy as np
+            >>> from metriclab.serving import Rate
+            >>> print(Rate.of(np.arange(100) < 5))
+            5.0% (2.2% to 11.2%) of 100
+        """
         fraction, count = float(events.mean()), float(len(events))
         if classes is not None and 0 < fraction < 1:
             residuals = np.bincount(np.unique(classes, return_inverse=True)[1], events - fraction)
@@ -42,18 +64,39 @@ class Rate:
 
 @dataclass(frozen=True)
 class Threshold:
-    """The least similarity of a match, where it comes from, and both kinds of error that it makes."""
+    """The least similarity of a match, where it comes from, and both kinds of error that it makes.
+
+    A stranger (an impostor) is a photo of a thing that the index does not hold. Printing a threshold gives
+    its figures in sentences.
+
+    Attributes:
+        similarity: The cosine similarity below which a search says "no match".
+        false_match_rate: The fraction of strangers that may get a label. It is the one that was asked for,
+            or the lowest that so few photos can show.
+        source: Which photos it was calibrated on, in words.
+        photos: Their number.
+        own_photos: The number of the index's own photos on which the false-match rate holds as well.
+        test_rate: The false-match rate on the run's test classes, or on your queries of unknown things. It
+            is None if there are none.
+        raised_from: The rate that those showed at first, if it was so clearly too high that the threshold
+            was raised, or else None.
+        false_matches: The strangers that get a label, among those test photos or else among the photos that
+            it was calibrated on.
+        false_rejections: The photos of known things that get no label, or None if that was not measured.
+        nearest_right: The fraction of the photos of known things whose nearest label is right, or None.
+        known_source: Which photos of known things were tried, in words.
+    """
 
     similarity: float
-    false_match_rate: float  # as asked for, or the lowest that so few photos can show
-    source: str  # the photos that it was calibrated on
+    false_match_rate: float
+    source: str
     photos: int
-    own_photos: int  # of the index, on which it holds the rate as well
-    test_rate: float | None  # measured on the run's test classes
-    raised_from: float | None  # the rate that those showed at first, if it was clearly too high
-    false_matches: Rate  # strangers that get a label: those test photos, or else the ones calibrated on
-    false_rejections: Rate | None  # photos of things that the index holds, which get none
-    nearest_right: float | None  # the share of those whose nearest label is right
+    own_photos: int
+    test_rate: float | None
+    raised_from: float | None
+    false_matches: Rate
+    false_rejections: Rate | None
+    nearest_right: float | None
     known_source: str
 
     def __str__(self) -> str:

@@ -30,13 +30,26 @@ _FREELY_DROPPED = 20  # more, if they are over half of the index, look like a mi
 
 @dataclass(frozen=True)
 class Changes:
+    """What `update_index` did, in numbers of photos.
+
+    Attributes:
+        added: Those that the index did not hold.
+        changed: Those whose pixels or label changed.
+        removed: Those that are no longer in the source.
+        unchanged: Those that stayed as they were.
+        embedded: Those that went through the model. One that was only renamed, moved or copied does not.
+        skipped: Each photo that cannot be used, and why.
+        unreachable: The paths of those that were kept as they were, since their drive is away or they could
+            not be read.
+    """
+
     added: int
-    changed: int  # in their pixels or their label
+    changed: int
     removed: int
     unchanged: int
-    embedded: int  # a photo that was only renamed, moved or copied is not embedded again
-    skipped: tuple[str, ...]  # each photo that cannot be used, and why
-    unreachable: tuple[str, ...]  # kept as they were, since their drive is away or they could not be read
+    embedded: int
+    skipped: tuple[str, ...]
+    unreachable: tuple[str, ...]
 
 
 def update_index(
@@ -50,17 +63,30 @@ def update_index(
     dim: int | None = None,
     codes: str | None = None,
 ) -> Changes:
-    """Make the index at `path` mirror `images`. Whatever happens, it is the old one or the new one.
+    """Make an index of some images, or bring one up to date by embedding only what has changed.
 
-    What `Index.add` and `Index.remove` did stays so.
+    Whatever happens, the file is either the old index or the new one, and an interrupted update goes on from
+    where it stopped. What `Index.add` and `Index.remove` did stays so.
 
     Args:
-        images: A folder or CSV of photos, what `model.read` gave, or the model's `Embeddings` or their file.
-        rebuild: Start afresh, even if the index at `path` is damaged or another model's.
-        prune: Drop photos even if they are only out of reach, or are most of the index.
-        exact_up_to: A gallery of more photos is searched approximately.
+        model: What `load` returned.
+        images: A folder or CSV of photos, what `Model.read` returned, or the model's `Embeddings` or their
+            file.
+        path: The index file to create or update.
+        rebuild: Start afresh, even if the index is damaged or another model's. The default is False.
+        prune: Drop photos even if they are only out of reach, or are most of the index. The default is False.
+        exact_up_to: A gallery of more photos is searched approximately, by FAISS's IVF index. The default is
+            50,000. Up to 1,000 photos are always searched exactly.
         dim: Keep only this many dimensions, by PCA. The default is all, or what the index has.
-        codes: How each is stored: "float32", "int8" or "binary". The default is the index's, or float32.
+        codes: How each dimension is stored: "float32", "int8" or "binary". The default is the index's own,
+            or "float32".
+
+    Returns:
+        The numbers of photos that were added, changed and removed, and those that could not be read.
+
+    Raises:
+        InputError: No image can be used; the file is damaged, another model's or no index; most of its
+            photos would be dropped; or another process is updating it.
     """
     from metriclab.serving.sync import Synchronised, synchronise
 

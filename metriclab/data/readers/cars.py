@@ -24,7 +24,18 @@ class _Photo(NamedTuple):
 
 
 def read_cars(root: str | Path, crop: bool = False) -> Samples:
-    """Classes 1–98 train and 99–196 test, whichever folder a photo lies in."""
+    """Read Cars196 (`data=cars`), with the class-disjoint split that metric learning uses.
+
+    Args:
+        root: The data set's folder, or a folder directly above or below it.
+        crop: Crop each photo to its car's box. The default is False.
+
+    Returns:
+        The photos. Classes 1–98 are "train" and 99–196 "test", whichever folder a photo lies in.
+
+    Raises:
+        InputError: The data set is not there, or one of its index files is missing or damaged.
+    """
     root = find_root(root, CARS.name, *PHOTO_FOLDERS)
     if (
         root.name in PHOTO_FOLDERS

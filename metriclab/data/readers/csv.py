@@ -30,10 +30,29 @@ def read_csv(
     image_root: str | Path | None = None,
     camera_column: str | None = "camera",
 ) -> Samples:
-    """Read the file `root`. Its paths are relative to `image_root`, or else to its folder or one in that.
+    """Read photos that a CSV, JSON Lines or Parquet file lists (`data=csv`).
 
-    Split, group, camera and box are optional under their default names, required under others, and ignored
-    if None.
+    The columns of the split, group, camera and box are optional under their default names, required under any
+    other name, and ignored if None. Names match whatever their case.
+
+    Args:
+        root: The table's file.
+        path_column: The column of the photos' paths. The default is "path", or else "file_name".
+        label_column: The column of their classes. The default is "label".
+        split_column: The column that says train, val, test, query or gallery. The default is "split".
+        group_column: The column of groups, within which photos never match. The default is "group".
+        box_columns: The four columns of a crop's left, top, right and bottom, in pixels. The default is
+            "x0", "y0", "x1" and "y1".
+        require_labels: By default every row needs a label. If False, a row without one gets "".
+        image_root: The folder that the paths start from. The default is the table's own folder, or the one
+            inside it that has the photos.
+        camera_column: The column of cameras, for re-identification. The default is "camera".
+
+    Returns:
+        A row for each of the table's. No image is decoded.
+
+    Raises:
+        InputError: The file cannot be read, a column is missing, or a cell is wrong, whose line is named.
     """
     if box_columns is not None and (isinstance(box_columns, str) or len(box_columns) != 4):
         raise InputError(f"box_columns must name 4 columns (left, top, right, bottom), not {box_columns}.")

@@ -16,7 +16,19 @@ LABELS = "image_class_labels.txt"
 
 
 def read_cub(root: str | Path, download: bool = False, crop: bool = False) -> Samples:
-    """Classes 1–100 train and 101–200 test. `download` fetches the data into `root` if it is not there."""
+    """Read CUB-200-2011 (`data=cub`), with the class-disjoint split that metric learning uses.
+
+    Args:
+        root: The data set's folder, or a folder directly above or below it.
+        download: Fetch the data into `root` if it is not there. The default is False.
+        crop: Crop each photo to its bird's box. The default is False.
+
+    Returns:
+        The photos. Classes 1–100 are "train" and 101–200 "test".
+
+    Raises:
+        InputError: The data set is not there, its download fails, or one of its index files is damaged.
+    """
     root = Path(root).expanduser()
     if download and not (root.is_dir() and folders_with(root, LABELS)):
         download_archive(URL, MD5, root, "CUB_200_2011")

@@ -24,11 +24,23 @@ Parts = tuple[str, ...]
 
 
 def read_folder(root: str | Path, label_depth: int | None = None, require_labels: bool = True) -> Samples:
-    """An image's label is the path of its folder, such as `shoes/boot-17`, or its first `label_depth` levels.
+    """Read photos that lie in one folder for each class (`data=folder`).
 
-    A negative `label_depth` counts levels from the end. Top folders named train, val and test (or query and
-    gallery) are the data's own split. Without `require_labels`, an image in no class folder has the label "",
-    and doubtful labels get only a note.
+    An image's label is the path of its folder, such as `shoes/boot-17`. Top folders named train, val and test
+    (or query and gallery) are the data's own split.
+
+    Args:
+        root: The folder that holds the class folders.
+        label_depth: How many levels of nested folders make the label. A negative number counts from the
+            innermost, and the default is all of them.
+        require_labels: By default, images in no class folder are skipped and doubtful labels are refused. If
+            False, those images get the label "", and doubtful labels get only a note.
+
+    Returns:
+        A row for each image, with notes on what was skipped. No image is decoded.
+
+    Raises:
+        InputError: The folder is missing or has no images, or its layout leaves the labels or split in doubt.
     """
     if label_depth == 0:
         raise InputError(

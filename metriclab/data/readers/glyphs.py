@@ -27,7 +27,19 @@ MAX_LIKENESS = 0.88  # the correlation above which two characters count as one s
 
 
 def read_glyphs(classes: int = 300, per_class: int = 14, seed: int = 0) -> Samples:
-    """`per_class` distorted 32-pixel pictures of each of `classes` characters, drawn once into the cache."""
+    """Draw a small data set of distorted characters (`data=glyphs`), or find it in the cache.
+
+    Args:
+        classes: The number of characters, 2 or more. The default is 300.
+        per_class: The number of pictures of each, from 2 to 1,000. The default is 14.
+        seed: Chooses the fonts and the distortions. The default is 0.
+
+    Returns:
+        Grey pictures of 32 × 32 pixels, labelled by their character, with no split of their own.
+
+    Raises:
+        InputError: A number is out of range, or the fonts have too few distinct characters.
+    """
     if classes < 2 or not 2 <= per_class <= 1000 or seed < 0:
         raise InputError(
             "Glyphs need 2 or more classes, 2 to 1000 per_class and a seed of 0 or more, "

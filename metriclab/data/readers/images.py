@@ -63,9 +63,10 @@ def read_images(
     """Every image in a folder, a CSV or a benchmark, or a single image. Those without a label have "".
 
     Args:
+        path: The folder or file.
         remembered: A run's `reader_settings`, which count where they apply.
         data: One of `READERS`, if not `kind_of(path)`.
-        settings: For the reader, as in training.
+        **settings: For the reader, as in training.
     """
     path = Path(path).expanduser() if settings.get("download") else require_images(path)
     if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir():

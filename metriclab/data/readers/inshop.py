@@ -14,7 +14,17 @@ STATUSES = ("train", "query", "gallery")
 
 
 def read_inshop(root: str | Path) -> Samples:
-    """The label is the item id, and test queries search the gallery."""
+    """Read In-Shop Clothes Retrieval (`data=inshop`), with its official split.
+
+    Args:
+        root: The data set's folder, or a folder directly above or below it.
+
+    Returns:
+        The photos, labelled by item id. They are "train", or a "query" that searches the "gallery".
+
+    Raises:
+        InputError: The data set is not there, or one of its index files is missing or damaged.
+    """
     root = find_root(root, INSHOP.name, LIST, f"Eval/{LIST}")
     # The official download keeps the list in Eval/ and the photos in Img/img/.
     if root.name == "Eval":

@@ -19,7 +19,20 @@ _NAME = re.compile(r"(-1|\d+)_c(\d+)")
 
 
 def read_market1501(root: str | Path) -> Samples:
-    """A file's name gives its person and its camera. Person -1 is junk, and 0000 is a distractor."""
+    """Read Market-1501 (`data=market1501`), for person re-identification.
+
+    A file's name gives its person and its camera. Person -1 is junk and is left out. Person 0000 is a
+    distractor, which stays in the gallery.
+
+    Args:
+        root: The data set's folder, or a folder directly above or below it.
+
+    Returns:
+        The photos with their cameras. They are "train", or a "query" that searches the "gallery".
+
+    Raises:
+        InputError: The data set or one of its folders is not there, or a file's name has another form.
+    """
     root = find_root(root, MARKET.name, *MARKERS)
     rows = []
     for split, folder in FOLDERS.items():

@@ -11,7 +11,17 @@ SOP = Benchmark("Stanford Online Products", (("train", 59551, 11318), ("test", 6
 
 
 def read_sop(root: str | Path) -> Samples:
-    """The label is the product's class id, and the two lists are the split."""
+    """Read Stanford Online Products (`data=sop`), with its official split.
+
+    Args:
+        root: The data set's folder, or a folder directly above or below it.
+
+    Returns:
+        The photos, labelled by the product's class id. Its two lists are "train" and "test".
+
+    Raises:
+        InputError: The data set is not there, or one of its index files is missing or damaged.
+    """
     root = find_root(root, SOP.name, "Ebay_train.txt")
     parts = ("train", "test")
     lists = [read_index(root / f"Ebay_{part}.txt", int, int, int, str, header="image_id") for part in parts]

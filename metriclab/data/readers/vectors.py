@@ -14,9 +14,20 @@ _COLUMNS = ("group", "camera", "split")  # as a CSV calls them; the plural is th
 
 
 def read_vectors(root: str | Path, keep_float64: bool = False) -> Samples:
-    """Read `embeddings` (N×D) and `labels`, with any of `paths`, `groups`, `cameras` and `splits`.
+    """Read embeddings that were computed elsewhere (`data=vectors`).
 
-    The vectors are float32. With `keep_float64`, those that float32 cannot hold exactly are float64.
+    Args:
+        root: An .npz file with `embeddings` (N × D) and `labels` (N), and with any of `paths`, `groups`,
+            `cameras` and `splits` (N each).
+        keep_float64: Give float64 if the file's type is one that float32 cannot hold exactly. By default the
+            vectors are float32.
+
+    Returns:
+        A row for each vector, with the matrix as `vectors`.
+
+    Raises:
+        InputError: The file is missing, damaged or pickled, an array has the wrong shape, a vector is not
+            finite, or a label is blank.
     """
     path = require_data(root, "vectors")
     optional = ("paths", "model", *_COLUMNS, *(f"{name}s" for name in _COLUMNS))

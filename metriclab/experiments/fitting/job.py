@@ -74,6 +74,8 @@ class FitJob:
 
 @dataclass(frozen=True)
 class FitResult:
+    """The held-out errors of a model and its baseline, and the numbers of rows fitted and scored."""
+
     metric: str
     error: float
     baseline_error: float

@@ -27,6 +27,8 @@ class Columns:
 
 @dataclass(frozen=True)
 class Rows:
+    """A table as an estimator takes it: N × D numeric features, and their targets."""
+
     features: np.ndarray
     targets: np.ndarray
     positions: np.ndarray  # each row's line in a CSV, or its number in an .npz file
