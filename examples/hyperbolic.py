@@ -9,22 +9,22 @@ import metriclab
 
 
 class PoincareHead(nn.Module):
-    """A projection, and the exponential map at the origin. A cap on the length keeps points off the rim."""
+    """A projection, and the exponential map at the origin. Clipping keeps points off the boundary."""
 
-    def __init__(self, in_features, dim=128, longest=0.5):
+    def __init__(self, in_features, dim=128, max_norm=0.5):
         super().__init__()
-        self.project, self.longest = nn.Linear(in_features, dim), longest
+        self.project, self.max_norm = nn.Linear(in_features, dim), max_norm
 
     def forward(self, features):
         tangent = self.project(features).float()
         length = tangent.norm(dim=1, keepdim=True).clamp(min=1e-6)
-        return tangent / length * length.clamp(max=self.longest).tanh()
+        return tangent / length * length.clamp(max=self.max_norm).tanh()
 
 
 def poincare(anchors, references):
     """B × M distances, for mining, the loss and the scores."""
-    room = (1 - anchors.square().sum(1, keepdim=True)) * (1 - references.square().sum(1))
-    return 2 * torch.asinh(torch.cdist(anchors, references) / room.sqrt())
+    denominator = (1 - anchors.square().sum(1, keepdim=True)) * (1 - references.square().sum(1))
+    return 2 * torch.asinh(torch.cdist(anchors, references) / denominator.sqrt())
 
 
 def main(photos=None, steps=100):

@@ -9,17 +9,17 @@ import metriclab
 
 
 class LoRA(nn.Module):
-    """A fixed linear layer plus a learned update of low rank, which starts at zero."""
+    """A frozen linear layer plus a learned update of low rank, which starts at zero."""
 
-    def __init__(self, fixed, rank=8):
+    def __init__(self, base, rank=8):
         super().__init__()
-        self.fixed = fixed
-        self.down = nn.Linear(fixed.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, fixed.out_features, bias=False)
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, tokens):
-        return self.fixed(tokens) + self.up(self.down(tokens))
+        return self.base(tokens) + self.up(self.down(tokens))
 
 
 def main(photos=None, steps=60):

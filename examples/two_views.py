@@ -13,8 +13,8 @@ from torchvision.datasets import ImageFolder
 from metriclab import MetricDataModule, MetricModule
 from metriclab.losses import SupConLoss
 
-FINISH = [T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
-AUGMENT = T.Compose([T.RandomResizedCrop(96, (0.5, 1)), T.RandomHorizontalFlip(), *FINISH])
+NORMALIZE = [T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+AUGMENT = T.Compose([T.RandomResizedCrop(96, (0.5, 1)), T.RandomHorizontalFlip(), *NORMALIZE])
 
 
 def two_views(image):
@@ -30,7 +30,7 @@ class TwoViews(MetricModule):
 def main(photos, steps=100):
     seed_everything(0)
     train = ImageFolder(photos, two_views)
-    test = ImageFolder(photos, T.Compose([T.Resize((96, 96)), *FINISH]))
+    test = ImageFolder(photos, T.Compose([T.Resize((96, 96)), *NORMALIZE]))
     unseen = torch.tensor(train.targets) % 4 == 0  # a quarter of the classes
     train, test = Subset(train, torch.where(~unseen)[0]), Subset(test, torch.where(unseen)[0])
     data = MetricDataModule(train, test=test, batch_size=32, per_class=2)

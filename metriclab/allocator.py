@@ -11,7 +11,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for 
 
 
 def keep_small_blocks() -> None:
-    """Once glibc has freed a block this large, it keeps twice as much for reuse. That is enough to embed."""
+    """Allocate and free 31 MB, after which glibc keeps twice that for reuse: enough for inference."""
     np.empty(31 * 2**20, np.uint8)
 
 
@@ -30,7 +30,7 @@ def memory_reused() -> Iterator[None]:
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
-    finally:  # where glibc's own adjustments would have ended
+    finally:  # the values at which glibc's dynamic thresholds would have ended
         libc.mallopt(_MMAP_MAX, 2**16)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**26)

@@ -1,6 +1,7 @@
 """Losses, one short file each."""
 
 from metriclab.losses import caffe
+from metriclab.losses.adapters import as_loss
 from metriclab.losses.arcface import ArcFaceLoss
 from metriclab.losses.base import ClassLoss, Loss, PairLoss, Score
 from metriclab.losses.caffe_classifiers import (
@@ -14,7 +15,6 @@ from metriclab.losses.caffe_classifiers import (
 from metriclab.losses.check import check_loss
 from metriclab.losses.contrastive import CaffeContrastiveLoss, ContrastiveLoss
 from metriclab.losses.cosface import CosFaceLoss
-from metriclab.losses.foreign import as_loss
 from metriclab.losses.lmnn import LMNNLoss
 from metriclab.losses.margin import MarginLoss
 from metriclab.losses.multi_similarity import MultiSimilarityLoss

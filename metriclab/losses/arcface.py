@@ -15,7 +15,7 @@ from metriclab.range_checks import require_within
 class ArcFaceLoss(NormalizedSoftmaxLoss):
     """A normalized softmax in which the true class's cosine is cos(θ + margin) (Deng et al., 2019).
 
-    `margin` is in radians. Past θ + margin = π, where that would rise again, it is
+    `margin` is in radians. MemorySnapshot θ + margin = π, where that would rise again, it is
     cos θ − margin · sin(margin).
     """
 
@@ -27,13 +27,13 @@ class ArcFaceLoss(NormalizedSoftmaxLoss):
 
     def measure(self, batch: Batch) -> Score:
         logits = self.cosines(batch, self.scale)
-        own = batch.labels[:, None]
-        target = self.scale * self.with_margin(logits.gather(1, own) / self.scale)
-        return Score(F.cross_entropy(logits.scatter(1, own, target), batch.labels))
+        true_class = batch.labels[:, None]
+        target = self.scale * self.with_margin(logits.gather(1, true_class) / self.scale)
+        return Score(F.cross_entropy(logits.scatter(1, true_class, target), batch.labels))
 
     def with_margin(self, cosine: Tensor) -> Tensor:
         cos_margin, sin_margin = math.cos(self.margin), math.sin(self.margin)
         # The floor keeps the gradient finite where an embedding is ± its class's row.
         sine = (1 - cosine.square()).clamp(min=torch.finfo(cosine.dtype).eps ** 2).sqrt()
-        turned = cosine * cos_margin - sine * sin_margin
-        return torch.where(cosine >= -cos_margin, turned, cosine - self.margin * sin_margin)
+        shifted = cosine * cos_margin - sine * sin_margin
+        return torch.where(cosine >= -cos_margin, shifted, cosine - self.margin * sin_margin)

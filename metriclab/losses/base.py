@@ -65,7 +65,7 @@ class ClassLoss(Loss):
         super().__init__()
         self.num_classes = require_count("num_classes", num_classes)
         self.embedding_dim = require_count("embedding_dim", embedding_dim)
-        # Rows start near unit length: longer ones would turn too slowly in a short run.
+        # Rows start near unit length, since longer ones would change direction too slowly in a short run.
         self.weight = nn.Parameter(torch.randn(num_classes, embedding_dim) * embedding_dim**-0.5)
 
     @property
@@ -99,7 +99,7 @@ class ClassLoss(Loss):
 
 
 def require_classes(labels: Tensor, count: int) -> None:
-    """Refuse labels outside 0..count − 1. On a GPU looking would stall, and indexing fails anyway."""
+    """Refuse labels outside 0..count − 1. A GPU is spared the sync, as indexing fails there."""
     if labels.is_cpu and labels.numel():
         low, high = map(int, labels.aminmax())
         if low < 0 or high >= count:

@@ -48,7 +48,7 @@ class CaffeSigmoidCrossEntropyLoss(LinearClassifier):
 
     def __init__(self, num_classes: int, embedding_dim: int, scale: float = 8.0) -> None:
         super().__init__(num_classes, embedding_dim, scale)
-        # Starting at the prior keeps the C − 1 wrong classes from drowning the right one.
+        # Starting at the prior keeps the C − 1 wrong classes from dominating the gradient.
         nn.init.constant_(self.bias, -math.log(max(num_classes - 1, 1)))
 
     def measure(self, batch: Batch) -> Score:
@@ -66,7 +66,7 @@ class CaffeHingeLoss(LinearClassifier):
         super().__init__(num_classes, embedding_dim, scale)
         require_choice("norm", norm, get_args(caffe.Norm))
         self.norm = norm
-        # The C − 1 wrong classes start on their margin, so that they do not drown the right one.
+        # The C − 1 wrong classes start on their margin, so that they do not dominate the gradient.
         nn.init.constant_(self.bias, -1.0)
 
     def measure(self, batch: Batch) -> Score:

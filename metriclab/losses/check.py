@@ -5,10 +5,10 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
+from metriclab.losses.adapters import as_loss
 from metriclab.losses.base import Loss
-from metriclab.losses.foreign import as_loss
 from metriclab.mining import Batch, HardMiner, Miner, SemiHardMiner
-from metriclab.mining.check import expect, trial, trial_batches, with_past
+from metriclab.mining.check import checking, edge_case_batches, expect, with_memory
 
 
 def check_loss(loss: nn.Module, embedding_dim: int = 8, num_classes: int = 4) -> None:
@@ -18,27 +18,30 @@ def check_loss(loss: nn.Module, embedding_dim: int = 8, num_classes: int = 4) ->
     nothing, and a NaN must show. A loss with `proxies` is tried at their size; for any other, give
     the sizes that it needs. The check works on a copy, on the CPU.
     """
-    pristine = as_loss(deepcopy(loss)).cpu()
-    if pristine.proxies is not None:
-        num_classes, embedding_dim = pristine.proxies.shape
-    cases = trial_batches(embedding_dim, num_classes)
+    original = as_loss(deepcopy(loss)).cpu()
+    if original.proxies is not None:
+        num_classes, embedding_dim = original.proxies.shape
+    cases = edge_case_batches(embedding_dim, num_classes)
     embeddings, labels = cases["an ordinary batch"]
-    if pristine.proxies is not None:
-        own = pristine.proxies.detach()[labels]
-        cases |= {"embeddings equal to their proxies": (own, labels), "their opposites": (-own, labels)}
+    if original.proxies is not None:
+        proxies = original.proxies.detach()[labels]
+        cases |= {
+            "embeddings equal to their proxies": (proxies, labels),
+            "their opposites": (-proxies, labels),
+        }
 
     def run(case: str, rows: Tensor, classes: Tensor, miner: Miner | None = None) -> tuple[Tensor, Tensor]:
-        with trial(loss, case):
+        with checking(loss, case):
             rows = rows.clone().requires_grad_()
-            return _step(deepcopy(pristine), rows, Batch(rows, classes), miner)
+            return _step(deepcopy(original), rows, Batch(rows, classes), miner)
 
-    miners: list[Miner | None] = [None, HardMiner(), SemiHardMiner()] if pristine.takes_miner else [None]
+    miners: list[Miner | None] = [None, HardMiner(), SemiHardMiner()] if original.takes_miner else [None]
     for case, (rows, classes) in cases.items():
         for miner in miners:
             run(case if miner is None else f"{case}, with {miner}", rows, classes, miner)
-    with trial(loss, "a batch with a memory"):
+    with checking(loss, "a batch with a memory"):
         rows = embeddings.clone().requires_grad_()
-        _step(deepcopy(pristine), rows, with_past(rows, labels), None)
+        _step(deepcopy(original), rows, with_memory(rows, labels), None)
 
     value, gradient = run("an ordinary batch", embeddings, labels)
     downhill = -gradient / gradient.norm().clamp(min=1e-12)
@@ -46,17 +49,17 @@ def check_loss(loss: nn.Module, embedding_dim: int = 8, num_classes: int = 4) ->
     lower = min(
         run("a step downhill", embeddings + size * downhill, labels)[0] for size in (1e-2, 1e-3, 1e-4)
     )
-    with trial(loss, "an ordinary batch"):
+    with checking(loss, "an ordinary batch"):
         expect(gradient.any(), "its gradient is zero.")
         expect(lower < value, "a step against its gradient does not lower it.")
-    with trial(loss, "an ordinary batch under autocast"), torch.autocast("cpu", torch.bfloat16):
-        expect(deepcopy(pristine)(embeddings, labels).allclose(value), "its value changed.")
-    with trial(loss, "embeddings that are NaN"):
-        expect(not deepcopy(pristine)(embeddings * torch.nan, labels).isfinite(), "it hides them.")
+    with checking(loss, "an ordinary batch under autocast"), torch.autocast("cpu", torch.bfloat16):
+        expect(deepcopy(original)(embeddings, labels).allclose(value), "its value changed.")
+    with checking(loss, "embeddings that are NaN"):
+        expect(not deepcopy(original)(embeddings * torch.nan, labels).isfinite(), "it hides them.")
 
 
 def _step(loss: Loss, embeddings: Tensor, batch: Batch, miner: Miner | None) -> tuple[Tensor, Tensor]:
-    """The value and the embeddings' gradient, once both are known to be sound."""
+    """The value and the embeddings' gradient, after checking that both are finite."""
     score = loss.score(batch, miner)
     for name, value in {"value": score.total, **score.parts}.items():
         expect(value.ndim == 0 and value.isfinite(), f"its {name} is not one finite number.")

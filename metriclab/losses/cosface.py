@@ -19,6 +19,6 @@ class CosFaceLoss(NormalizedSoftmaxLoss):
 
     def measure(self, batch: Batch) -> Score:
         logits = self.cosines(batch, self.scale)
-        own = batch.labels[:, None]
-        logits.scatter_add_(1, own, logits.new_full(own.shape, -self.scale * self.margin))
+        true_class = batch.labels[:, None]
+        logits.scatter_add_(1, true_class, logits.new_full(true_class.shape, -self.scale * self.margin))
         return Score(F.cross_entropy(logits, batch.labels))

@@ -20,7 +20,7 @@ class LMNNLoss(PairLoss):
         self.margin = require_within("margin", margin)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
-        nearest_first = batch.positives.nearness().argsort(dim=1, descending=True, stable=True)
+        nearest_first = batch.positives.sort_key().argsort(dim=1, descending=True, stable=True)
         targets = batch.positives.take(nearest_first[:, : self.k])
         pull = targets.mean(targets.squared_distance)
 

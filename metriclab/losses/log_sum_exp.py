@@ -1,4 +1,4 @@
-"""The soft maximum over each anchor's pairs, which several losses are made of."""
+"""The log-sum-exp over each anchor's pairs, which several losses are built from."""
 
 from typing import Any
 
@@ -14,16 +14,16 @@ class _LogSumExp(Function):
 
     @staticmethod
     def forward(ctx: Any, similarity: Tensor, logits: Tensor, scale: float, dim: int) -> Tensor:
-        shares = logits.softmax(dim)
-        ctx.save_for_backward(shares)
+        softmax = logits.softmax(dim)
+        ctx.save_for_backward(softmax)
         ctx.scale, ctx.dim = scale, dim
-        return logits.amax(dim) - shares.amax(dim).log_()
+        return logits.amax(dim) - softmax.amax(dim).log_()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (shares,) = ctx.saved_tensors
-        return shares * (ctx.scale * grad).unsqueeze(ctx.dim), None, None, None
+        (softmax,) = ctx.saved_tensors
+        return softmax * (ctx.scale * grad).unsqueeze(ctx.dim), None, None, None
 
 
 def log_sum_exp(pairs: Pairs, scale: float, dim: int = 1) -> Tensor:

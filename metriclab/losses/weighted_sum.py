@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.errors import InputError
+from metriclab.losses.adapters import as_loss
 from metriclab.losses.base import Loss, Score
-from metriclab.losses.foreign import as_loss
 from metriclab.mining import Batch, Miner
 from metriclab.range_checks import require_choice, require_within
 

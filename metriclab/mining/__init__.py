@@ -1,10 +1,10 @@
 """Which pairs and triplets of a batch count."""
 
+from metriclab.mining.adapters import as_miner
 from metriclab.mining.all import AllMiner
 from metriclab.mining.batch import Batch
 from metriclab.mining.check import check_miner
 from metriclab.mining.distance_weighted import DistanceWeightedMiner
-from metriclab.mining.foreign import as_miner
 from metriclab.mining.hard import HardMiner
 from metriclab.mining.hardest import HardestMiner
 from metriclab.mining.memory import CrossBatchMemory

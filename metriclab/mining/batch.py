@@ -10,7 +10,7 @@ from torch import Tensor
 from metriclab.errors import InputError
 from metriclab.mining.counting import count_triplets
 from metriclab.mining.distance import Distance, compare
-from metriclab.mining.geometry import cosines, full_precision, unit_length, widen
+from metriclab.mining.geometry import at_least_float32, cosines, full_precision, unit_length
 from metriclab.mining.pairs import Pairs
 
 # Below this many references, finding the columns of a class costs more than it saves.
@@ -18,16 +18,16 @@ COMPACT_FROM = 48
 
 
 @dataclass(frozen=True)
-class Past:
+class MemorySnapshot:
     """N embeddings from earlier steps."""
 
     points: Tensor  # N × D, as in `Batch.points`
     labels: Tensor  # N
-    is_own_copy: Tensor  # B × N: true where both show the same image
+    is_same_sample: Tensor  # B × N: true where both show the same image
 
 
 class Batch:
-    """B anchors against M references: the batch itself, followed by its `past` if it has one.
+    """B anchors against M references: the batch itself, followed by its `memory` if it has one.
 
     Everything is computed on first use and once, in float32 (float64 for float64 embeddings).
     It carries gradients even if that first use is under `torch.no_grad`.
@@ -35,7 +35,7 @@ class Batch:
     Args:
         embeddings: B × D, as the model gave them.
         labels: B integers.
-        past: Further references, from a `CrossBatchMemory`.
+        memory: Further references, from a `CrossBatchMemory`.
         rows: Which B rows of the data set these are.
         step: The training step.
         distance: Replaces the Euclidean distance between unit-length embeddings. It is called with B × D
@@ -46,7 +46,7 @@ class Batch:
         self,
         embeddings: Tensor,
         labels: Tensor,
-        past: Past | None = None,
+        memory: MemorySnapshot | None = None,
         *,
         rows: Tensor | None = None,
         step: int = 0,
@@ -61,11 +61,11 @@ class Batch:
             raise InputError(f"Labels must be integers, not {labels.dtype}. Number the classes first.")
         if rows is not None and rows.shape != labels.shape:
             raise InputError(f"A batch of {len(labels)} needs as many rows, not shape {tuple(rows.shape)}.")
-        self.embeddings = widen(embeddings)
+        self.embeddings = at_least_float32(embeddings)
         self.labels = labels.to(embeddings.device, torch.int64).contiguous()
-        self.past, self.rows, self.step, self.distance = past, rows, step, distance
-        self.reference_labels = self.labels if past is None else torch.cat([self.labels, past.labels])
-        # Only a CPU can size a tensor by the data for free. Elsewhere, positives get all M slots.
+        self.memory, self.rows, self.step, self.distance = memory, rows, step, distance
+        self.reference_labels = self.labels if memory is None else torch.cat([self.labels, memory.labels])
+        # A shape that depends on the data costs a GPU a sync, so there the positives get all M slots.
         self._compact = embeddings.is_cpu and len(self.reference_labels) >= COMPACT_FROM
 
     @cached_property
@@ -81,9 +81,9 @@ class Batch:
 
     @cached_property
     def references(self) -> Tensor:
-        """M × D, detached: `points`, and then those of the past."""
-        own = self.points.detach()
-        return own if self.past is None else torch.cat([own, self.past.points.to(own.dtype)])
+        """M × D, detached: `points`, and then those of the memory."""
+        current = self.points.detach()
+        return current if self.memory is None else torch.cat([current, self.memory.points.to(current.dtype)])
 
     @property
     def similarity(self) -> Tensor:
@@ -103,21 +103,23 @@ class Batch:
         """Each anchor with the other references of its class, in the order of their columns."""
         size = len(self.labels)
         if self._compact:
-            columns, filled = self._classmates
-            filled = filled & (columns != torch.arange(size).unsqueeze(1))
-            pairs = Pairs.gathered(*self._matrices, columns, filled.to(self.similarity.dtype), columns)
+            columns, occupied = self._same_class_columns
+            occupied = occupied & (columns != torch.arange(size).unsqueeze(1))
+            pairs = Pairs.gathered(*self._matrices, columns, occupied.to(self.similarity.dtype), columns)
         else:
             pairs = self.negatives.weighted((1 - self.negatives.weight).fill_diagonal_(0))
-        if self.past is None:
+        if self.memory is None:
             return pairs
-        return pairs.keep(~torch.nn.functional.pad(self.past.is_own_copy, (size, 0)).gather(1, pairs.columns))
+        return pairs.keep(
+            ~torch.nn.functional.pad(self.memory.is_same_sample, (size, 0)).gather(1, pairs.columns)
+        )
 
     @cached_property
     def negatives(self) -> Pairs:
         """Each anchor with the references of other classes."""
         similarity, distance = self._matrices
         if self._compact:
-            weight = torch.ones_like(similarity).scatter_(1, self._classmates[0], 0.0)
+            weight = torch.ones_like(similarity).scatter_(1, self._same_class_columns[0], 0.0)
         else:
             weight = (self.labels.unsqueeze(1) != self.reference_labels).to(similarity.dtype)
         columns = torch.arange(weight.shape[1], device=weight.device).expand_as(weight)
@@ -138,22 +140,22 @@ class Batch:
         positives, negatives = self.positives, self.negatives
         usable = (positives.weight.amax(1) * negatives.weight.amax(1)).mean()
         spectrum = torch.linalg.svdvals(self.unit.detach().nan_to_num())
-        shares = spectrum / spectrum.sum().clamp(min=1e-12)
+        fractions = spectrum / spectrum.sum().clamp(min=1e-12)
         hard = count_triplets(positives, negatives, positives.distance.detach())[0].weight.sum()
         triplets = (positives.weight.sum(1) * negatives.weight.sum(1)).sum()
         return {
             "usable_anchors": usable,
-            "hard_triplets": hard / triplets.clamp(min=1),  # unlike a distance, this has no scale to drift
+            "hard_triplets": hard / triplets.clamp(min=1),  # a fraction, so comparable across steps
             "positive_distance": positives.mean(positives.distance.detach()),
             "negative_distance": negatives.mean(negatives.distance.detach()),
-            "effective_rank": torch.special.entr(shares).sum().exp(),
+            "effective_rank": torch.special.entr(fractions).sum().exp(),
         }
 
     @cached_property
-    def _classmates(self) -> tuple[Tensor, Tensor]:
+    def _same_class_columns(self) -> tuple[Tensor, Tensor]:
         """The columns of each anchor's class, padded with the last of them, and which are not padding."""
         labels, order = self.reference_labels.sort(stable=True)
-        own = self.labels.unsqueeze(1)
-        start, end = torch.searchsorted(labels, own), torch.searchsorted(labels, own, right=True)
-        places = start + torch.arange(int((end - start).max()))
-        return order.take(places.minimum(end - 1)), places < end
+        anchors = self.labels.unsqueeze(1)
+        start, end = torch.searchsorted(labels, anchors), torch.searchsorted(labels, anchors, right=True)
+        positions = start + torch.arange(int((end - start).max()))
+        return order.take(positions.minimum(end - 1)), positions < end

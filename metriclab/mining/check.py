@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from metriclab.errors import InputError
+from metriclab.mining.adapters import as_miner
 from metriclab.mining.batch import Batch
-from metriclab.mining.foreign import as_miner
 from metriclab.mining.memory import CrossBatchMemory
 from metriclab.mining.selection import Miner, Selection
 
 
-def trial_batches(dim: int, classes: int = 4) -> dict[str, tuple[Tensor, Tensor]]:
+def edge_case_batches(dim: int, classes: int = 4) -> dict[str, tuple[Tensor, Tensor]]:
     """Embeddings and labels, by name: an ordinary batch, and those that break careless code."""
     rows = torch.randn(16, dim, generator=torch.Generator().manual_seed(0))
     rows = torch.nn.functional.normalize(rows + 0.5, dim=1)
@@ -33,7 +33,7 @@ def trial_batches(dim: int, classes: int = 4) -> dict[str, tuple[Tensor, Tensor]
     }
 
 
-def with_past(embeddings: Tensor, labels: Tensor) -> Batch:
+def with_memory(embeddings: Tensor, labels: Tensor) -> Batch:
     """A batch that has a cross-batch memory of more images than it holds itself."""
     memory, rows = CrossBatchMemory(2 * len(labels)), torch.arange(len(labels))
     memory(embeddings.roll(1, 1), labels, rows)
@@ -42,7 +42,7 @@ def with_past(embeddings: Tensor, labels: Tensor) -> Batch:
 
 
 @contextmanager
-def trial(component: object, case: str) -> Iterator[None]:
+def checking(component: object, case: str) -> Iterator[None]:
     """Run one seeded case, and name the component and the case if it fails."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -63,19 +63,19 @@ def check_miner(miner: Miner) -> None:
     It must choose only true positives and negatives, count each triplet on both sides, work with a
     cross-batch memory, leave the batch unchanged and take all its randomness from torch's seed.
     """
-    miner, cases = as_miner(miner) or miner, trial_batches(dim=8)
+    miner, cases = as_miner(miner) or miner, edge_case_batches(dim=8)
     for case, (embeddings, labels) in cases.items():
-        with trial(miner, case):
+        with checking(miner, case):
             _check_selection(miner, Batch(embeddings, labels))
     ordinary = cases["an ordinary batch"]
-    with trial(miner, "a batch with a memory"):
-        _check_selection(miner, with_past(*ordinary))
+    with checking(miner, "a batch with a memory"):
+        _check_selection(miner, with_memory(*ordinary))
 
     batch = Batch(*ordinary)
-    with trial(miner, "an ordinary batch"):
+    with checking(miner, "an ordinary batch"):
         first = _answers(batch, miner(batch))
         expect(first.any(), "it chose nothing.")
-    with trial(miner, "a second run with the same seed"):
+    with checking(miner, "a second run with the same seed"):
         expect(_answers(batch, miner(batch)).equal(first), "it chose differently. Draw only from torch.")
 
 

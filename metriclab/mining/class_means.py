@@ -1,4 +1,4 @@
-"""A better start than random for the vectors that stand for classes."""
+"""Initialises proxies and class signatures at their class means."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 
 @torch.no_grad()
 def init_at_class_means(vectors: Tensor, embeddings: Tensor, labels: Tensor) -> None:
-    """Turn each row of `vectors` (C × D) to the mean of its class's embeddings, if it has any."""
+    """Point each row of `vectors` (C × D) at its class's mean embedding, if it has any, keeping its norm."""
     sums = torch.zeros(vectors.shape).index_add_(0, labels, embeddings.cpu()).to(vectors)
-    turned = normalize(sums) * vectors.norm(dim=1, keepdim=True)
-    vectors.copy_(turned.where(sums.any(1, keepdim=True), vectors))
+    means = normalize(sums) * vectors.norm(dim=1, keepdim=True)
+    vectors.copy_(means.where(sums.any(1, keepdim=True), vectors))

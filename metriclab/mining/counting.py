@@ -21,7 +21,7 @@ def count_triplets(
     """
     limits, signs = high, positives.weight
     if low is not None:
-        # Between two limits means under the upper one, less at or under the lower one.
+        # The count between two limits is the count under the upper one minus that at or under the lower.
         limits = torch.cat([high, low.nextafter(high).minimum(high)], 1)
         signs = torch.cat([signs, -signs], 1)
     with full_precision(limits.device):

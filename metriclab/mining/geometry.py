@@ -19,7 +19,7 @@ def full_precision(device: torch.device) -> AbstractContextManager:
     return nullcontext()
 
 
-def widen(values: Tensor) -> Tensor:
+def at_least_float32(values: Tensor) -> Tensor:
     """`values` in float32, unless they are float64."""
     return values if values.dtype == torch.float64 else values.float()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
-from metriclab.mining.selection import Band, Selection
+from metriclab.mining.selection import Selection, TripletsInRange
 
 
 @dataclass
@@ -11,4 +11,4 @@ class HardMiner:
     """Every triplet in the wrong order: d(a,n) < d(a,p)."""
 
     def __call__(self, batch: Batch) -> Selection:
-        return Band(batch.positives, batch.negatives, width=0.0, with_hard=True)
+        return TripletsInRange(batch.positives, batch.negatives, width=0.0, with_hard=True)

@@ -14,6 +14,6 @@ class HardestMiner:
     """
 
     def __call__(self, batch: Batch) -> Selection:
-        farthest = batch.positives.nearness(-1).max(1, keepdim=True).indices
-        nearest = batch.negatives.nearness().max(1, keepdim=True).indices
+        farthest = batch.positives.sort_key(-1).max(1, keepdim=True).indices
+        nearest = batch.negatives.sort_key().max(1, keepdim=True).indices
         return ChosenTriplets(batch.positives.take(farthest), batch.negatives.take(nearest))

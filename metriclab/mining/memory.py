@@ -1,4 +1,4 @@
-"""More pairs than fit in a batch."""
+"""Cross-batch memory (XBM), which gives more pairs than fit in a batch."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.errors import InputError
-from metriclab.mining.batch import Batch, Past
+from metriclab.mining.batch import Batch, MemorySnapshot
 from metriclab.mining.distance import Distance
 from metriclab.range_checks import require_count
 
@@ -52,15 +52,17 @@ class CrossBatchMemory(nn.Module):
                 f"This memory needs B × {self.unit.shape[1]} embeddings and B rows, "
                 f"not shapes {tuple(embeddings.shape)} and {tuple(rows.shape)}."
             )
-        given, rows, filled = rows, rows.to(self.rows), slice(min(self.seen, self.size))
-        past = Past(self.unit[filled], self.labels[filled].clone(), rows[:, None] == self.rows[filled])
-        batch = Batch(embeddings, labels, past, rows=given, step=step, distance=distance)
+        given, rows, used = rows, rows.to(self.rows), slice(min(self.seen, self.size))
+        snapshot = MemorySnapshot(
+            self.unit[used], self.labels[used].clone(), rows[:, None] == self.rows[used]
+        )
+        batch = Batch(embeddings, labels, snapshot, rows=given, step=step, distance=distance)
         _ = batch.references  # takes its copy of the memory before the oldest entries are overwritten
 
         end = self.seen + len(rows)
-        places = torch.arange(max(self.seen, end - self.size), end, device=rows.device) % self.size
+        positions = torch.arange(max(self.seen, end - self.size), end, device=rows.device) % self.size
         for store, new in (self.unit, batch.points.detach()), (self.labels, batch.labels), (self.rows, rows):
-            store.index_copy_(0, places, new[-self.size :].to(store.dtype))
+            store.index_copy_(0, positions, new[-self.size :].to(store.dtype))
         self.seen = end
         return batch
 

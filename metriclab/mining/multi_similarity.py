@@ -22,9 +22,9 @@ class MultiSimilarityMiner:
 
     def __call__(self, batch: Batch) -> Selection:
         positives, negatives = batch.positives, batch.negatives
-        remoteness, closeness = positives.masked(-1), negatives.masked()
-        farthest, nearest = remoteness.amax(1, keepdim=True), closeness.amax(1, keepdim=True)
+        negated_positive, negative = positives.masked(-1), negatives.masked()
+        farthest, nearest = negated_positive.amax(1, keepdim=True), negative.amax(1, keepdim=True)
         return ChosenPairs(
-            positives.weighted(remoteness.gt_(-nearest - self.epsilon)),
-            negatives.weighted(closeness.gt_(-farthest - self.epsilon)),
+            positives.weighted(negated_positive.gt_(-nearest - self.epsilon)),
+            negatives.weighted(negative.gt_(-farthest - self.epsilon)),
         )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from metriclab.mining.geometry import affine, distances
 
-# Stands for infinity where that would make a NaN. A power of two, so that FAR − FAR is exactly 0.
+# This stands for infinity where that would make a NaN. It is a power of two, so that FAR − FAR is exactly 0.
 FAR = 2.0**100
 
 
@@ -23,7 +23,7 @@ class Pairs:
         self.similarity = similarity
         self.weight = weight
         self.columns = columns
-        self._given = distance
+        self._custom_distance = distance
         self._derived: dict[str, Tensor] = {}  # shared by all weightings of these slots
 
     @classmethod
@@ -37,8 +37,8 @@ class Pairs:
 
     @property
     def distance(self) -> Tensor:
-        if self._given is not None:
-            return self._given
+        if self._custom_distance is not None:
+            return self._custom_distance
         if not self._derived:
             with torch.enable_grad():  # a miner may ask first, under no_grad
                 self._derived["distance"] = distances(self.similarity)
@@ -47,11 +47,15 @@ class Pairs:
     @property
     def squared_distance(self) -> Tensor:
         """d², with the sign of d if a replaced distance is negative."""
-        return affine(self.similarity, -2, 2) if self._given is None else self._given * self._given.abs()
+        return (
+            affine(self.similarity, -2, 2)
+            if self._custom_distance is None
+            else self._custom_distance * self._custom_distance.abs()
+        )
 
     def weighted(self, weight: Tensor) -> "Pairs":
         """The same slots with other weights."""
-        pairs = Pairs(self.similarity, weight, self.columns, self._given)
+        pairs = Pairs(self.similarity, weight, self.columns, self._custom_distance)
         pairs._derived = self._derived
         return pairs
 
@@ -62,14 +66,16 @@ class Pairs:
     def take(self, slots: Tensor) -> "Pairs":
         """The pairs in the B × N `slots`."""
         weight, columns = self.weight.gather(1, slots), self.columns.gather(1, slots)
-        return self.gathered(self.similarity, self._given, slots, weight, columns)
+        return self.gathered(self.similarity, self._custom_distance, slots, weight, columns)
 
     def draw(self, count: int, odds: Tensor | None = None) -> "Pairs":
         """`count` draws for each anchor, with replacement: uniform, or in proportion to B × K `odds`."""
-        running = (self.weight if odds is None else self.weight * odds).cumsum(1)
-        total = running[:, -1:]
-        points = (1 - torch.rand(len(running), count, dtype=running.dtype, device=running.device)) * total
-        slots = torch.searchsorted(running, points).clamp_(max=running.shape[1] - 1)
+        cumulative = (self.weight if odds is None else self.weight * odds).cumsum(1)
+        total = cumulative[:, -1:]
+        points = (
+            1 - torch.rand(len(cumulative), count, dtype=cumulative.dtype, device=cumulative.device)
+        ) * total
+        slots = torch.searchsorted(cumulative, points).clamp_(max=cumulative.shape[1] - 1)
         return self.take(slots).keep(total > 0)
 
     def distinct(self) -> "Pairs":
@@ -83,11 +89,11 @@ class Pairs:
         """scale · similarity, detached, and −FAR in empty slots. The weights must be 0 or 1."""
         return affine(self.weight, FAR, -FAR).add_(self.similarity.detach(), alpha=scale)
 
-    def nearness(self, sign: float = 1.0) -> Tensor:
+    def sort_key(self, sign: float = 1.0) -> Tensor:
         """Values in the order of `masked(sign)`, without the ties that 1 − d²/2 makes of tiny distances."""
-        if self._given is None:
+        if self._custom_distance is None:
             return self.masked(sign)
-        return affine(self.weight, FAR, -FAR).sub_(self._given.detach(), alpha=sign)
+        return affine(self.weight, FAR, -FAR).sub_(self._custom_distance.detach(), alpha=sign)
 
     def total(self, values: Tensor) -> Tensor:
         """The weighted sum of B × K `values`."""

@@ -32,7 +32,7 @@ class Miner(Protocol):
     def __call__(self, batch: Batch) -> Selection: ...
 
 
-def reach(positives: Pairs, margin: float, squared: bool) -> Tensor:
+def margin_boundary(positives: Pairs, margin: float, squared: bool) -> Tensor:
     """For each positive pair, the distance under which a negative violates the margin."""
     if squared:
         square = positives.squared_distance.detach() + margin
@@ -57,7 +57,7 @@ class ChosenPairs:
                 positives.weighted(positives.weight * negatives.weight.sum(1, keepdim=True)),
                 negatives.weighted(negatives.weight * positives.weight.sum(1, keepdim=True)),
             )
-        return count_triplets(positives, negatives, reach(positives, margin, squared))
+        return count_triplets(positives, negatives, margin_boundary(positives, margin, squared))
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ class ChosenTriplets:
     def triplets(self, margin: float = math.inf, squared: bool = False) -> tuple[Pairs, Pairs]:
         weight = self.positives.weight * self.negatives.weight
         if margin < math.inf:
-            weight *= self.negatives.distance < reach(self.positives, margin, squared)
+            weight *= self.negatives.distance < margin_boundary(self.positives, margin, squared)
         return self.positives.weighted(weight), self.negatives.weighted(weight)
 
 
 @dataclass(frozen=True)
-class Band:
+class TripletsInRange:
     """The triplets whose negative lies less than `width` beyond their positive or, `with_hard`, before it."""
 
     positives: Pairs
@@ -93,5 +93,5 @@ class Band:
 
     def triplets(self, margin: float = math.inf, squared: bool = False) -> tuple[Pairs, Pairs]:
         distance = self.positives.distance.detach()
-        high = reach(self.positives, margin, squared).minimum(distance + self.width)
+        high = margin_boundary(self.positives, margin, squared).minimum(distance + self.width)
         return count_triplets(self.positives, self.negatives, high, None if self.with_hard else distance)

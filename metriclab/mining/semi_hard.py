@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from metriclab.mining.batch import Batch
-from metriclab.mining.selection import Band, Selection
+from metriclab.mining.selection import Selection, TripletsInRange
 from metriclab.range_checks import require_positive
 
 
@@ -17,4 +17,4 @@ class SemiHardMiner:
         require_positive("margin", self.margin)
 
     def __call__(self, batch: Batch) -> Selection:
-        return Band(batch.positives, batch.negatives, self.margin)
+        return TripletsInRange(batch.positives, batch.negatives, self.margin)

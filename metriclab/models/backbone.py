@@ -11,7 +11,7 @@ from metriclab.data.decoding import REVISION
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
 from metriclab.models.embedder import Encoder, EncoderSpec
-from metriclab.models.networks import NETWORKS, Expected, Library, Network, is_published
+from metriclab.models.networks import NETWORKS, InputConfig, Library, Network, is_hub_name
 from metriclab.models.pooling import Pooling
 from metriclab.range_checks import require_count, require_within
 
@@ -35,7 +35,7 @@ class Backbone:
     freeze_mlp: bool = False
     blend: float = 0.0
     freeze_batch_norm: bool | Literal["auto"] = "auto"
-    takes_images: ClassVar[bool] = True  # and nothing else
+    takes_images: ClassVar[bool] = True  # a custom backbone may take other inputs
 
     def __post_init__(self) -> None:
         self._require_known()
@@ -52,7 +52,7 @@ class Backbone:
             )
 
     @property
-    def expects(self) -> Expected:
+    def expects(self) -> InputConfig:
         return NETWORKS[self.library].expects(self.name)
 
     @property
@@ -67,9 +67,9 @@ class Backbone:
         spec = self._spec(name, pooling, size, resize, revision)
         fetch = download and self.pretrained and not self.weights
         try:
-            encoder = Encoder(spec, pretrained=fetch and not is_published(self.name))
-            if fetch and is_published(self.name):
-                encoder.network.load_published(self.name)
+            encoder = Encoder(spec, pretrained=fetch and not is_hub_name(self.name))
+            if fetch and is_hub_name(self.name):
+                encoder.network.load_from_hub(self.name)
         except InputError:
             raise
         except Exception as error:  # hub clients raise errors of many kinds
@@ -108,7 +108,7 @@ class Backbone:
                 f"{path} does not hold weights for {self.name}: {len(missing)} are missing, "
                 f"such as {missing[0]}."
             )
-        if extra := _left_over(encoder.network.body, {key: weights[key] for key in unexpected}):
+        if extra := _extra_layer_keys(encoder.network.body, {key: weights[key] for key in unexpected}):
             raise InputError(
                 f"{path} holds the weights of a larger network than {self.name}: {len(extra)} are left over, "
                 f"such as {extra[0]}. Set the backbone that they were trained in."
@@ -125,20 +125,22 @@ class Backbone:
             )
         encoder.network.drop_tokens = drop_tokens
         parts = list(encoder.network.modules())
-        fixed = parts if self.frozen else []
+        frozen_parts = parts if self.frozen else []
         if train_blocks:
             blocks = blocks_of(encoder.network.body)
             if train_blocks > len(blocks):
                 raise InputError(
                     f"backbone.train_blocks={train_blocks}, but {self.name} has {len(blocks)} blocks."
                 )
-            fixed = parts[: parts.index(blocks[-train_blocks])]
+            frozen_parts = parts[: parts.index(blocks[-train_blocks])]
             if encoder.network.cut is not None:
                 encoder.network.cut = len(blocks) - train_blocks
         if batch_norm:
-            fixed = fixed + [part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)]
-        encoder.fixed = {name for name, part in encoder.network.named_modules() if part in fixed}
-        for part in fixed:
+            frozen_parts = frozen_parts + [
+                part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)
+            ]
+        encoder.fixed = {name for name, part in encoder.network.named_modules() if part in frozen_parts}
+        for part in frozen_parts:
             for parameter in part.parameters(recurse=False):
                 parameter.requires_grad_(False)
         for name, parameter in encoder.network.named_parameters():
@@ -146,8 +148,8 @@ class Backbone:
                 parameter.requires_grad_(False)
 
 
-def _left_over(body: nn.Module, unused: dict[str, Tensor]) -> list[str]:
-    """Those of a file's unused tensors that shaped its features, unlike a head's or a table of positions."""
+def _extra_layer_keys(body: nn.Module, unused: dict[str, Tensor]) -> list[str]:
+    """The keys in `unused` that belong to a feature extractor, and not to a classifier or a buffer."""
     parts = {name.rstrip(digits) for name, _ in body.named_children()} - _HEADS
     parts |= {"cls_token", "dist_token", "reg_token", "pos_embed"}
     computed = dict(body.named_buffers())

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from metriclab.data.transforms import Augmentation, Preprocessing, reduce_large
 from metriclab.errors import InputError
+from metriclab.models.fast_convolutions import fast_convolutions_for
 from metriclab.models.seeding import generators_restored, seed_generators
-from metriclab.models.shortcuts import shortcuts_for
 
 # On a CPU, batches this small keep the activations in cache.
 _BATCH_PIXELS, _BATCH_TOKENS = 6 * 224**2, 1536
@@ -35,7 +35,7 @@ class Vectors:
 
 @dataclass(frozen=True)
 class Tokens:
-    """What the fixed half of a transformer gave for each image: T × C each, most likely on disk."""
+    """What the frozen blocks of a transformer gave for each image: T × C each, most likely on disk."""
 
     tokens: Sequence[np.ndarray]
 
@@ -43,7 +43,7 @@ class Tokens:
         return torch.from_numpy(np.stack([self.tokens[row] for row in rows]))
 
     @property
-    def fit_in_cache(self) -> int:
+    def cpu_batch_size(self) -> int:
         return _BATCH_TOKENS // len(self.tokens[0])
 
 
@@ -54,7 +54,7 @@ class Images:
     image: Callable[[int], Image]
     preprocessing: Preprocessing
     augmentation: Augmentation | None = None
-    transform: Callable[[Image], Any] | None = None  # the user's own, which comes before the augmentation
+    transform: Callable[[Image], Any] | None = None  # a custom one, which comes before the augmentation
 
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:
         if seeds is None or not (self.augmentation or self.transform):
@@ -79,7 +79,7 @@ class Images:
         return self.augmentation(image, self.preprocessing, np.random.default_rng(seed))
 
     @property
-    def fit_in_cache(self) -> int:
+    def cpu_batch_size(self) -> int:
         return _BATCH_PIXELS // self.preprocessing.size**2
 
 
@@ -111,7 +111,7 @@ def infer(network: nn.Module, batch: Tensor, dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """By default, CUDA's "float32" convolutions round to TF32. `cudnn.flags` would reset other settings."""
+    """Keep CUDA's float32 convolutions from rounding to TF32. `cudnn.flags` would reset other settings."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
@@ -122,7 +122,7 @@ def _without_tf32() -> Iterator[None]:
 
 @contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
-    # Changing the mode visits every layer, which a query would notice. Layers that were frozen stay so.
+    # Changing the mode visits every layer, which would slow a single query. Layers that were frozen stay so.
     training = [part for part in network.modules() if part.training] if network.training else []
     if training:
         network.eval()
@@ -142,13 +142,13 @@ def embed(
     progress: Callable[[int, int], None] | None = None,
 ) -> Tensor:
     """The network's output for one or more rows, on `device`."""
-    batches = _in_turn(network, inputs, rows, device, dtype)
-    # The user's own network may not bear threads, or other memory layouts.
-    ours = all(getattr(part, "is_built_in", True) for part in network.modules())
-    if ours and isinstance(inputs, Images | Tokens) and device.type == "cpu":
-        size = min(max(inputs.fit_in_cache, 2), 64)
+    batches = _embed_sequentially(network, inputs, rows, device, dtype)
+    # A custom network may not be thread-safe, and may not accept other memory layouts.
+    built_in = all(getattr(part, "is_built_in", True) for part in network.modules())
+    if built_in and isinstance(inputs, Images | Tokens) and device.type == "cpu":
+        size = min(max(inputs.cpu_batch_size, 2), 64)
         if len(rows) >= 2 * size * torch.get_num_threads():
-            batches = _side_by_side(network, inputs, rows, size, dtype)
+            batches = _embed_in_threads(network, inputs, rows, size, dtype)
     done = 0
     with _evaluating(network), closing(batches):
         for batch in batches:
@@ -161,7 +161,7 @@ def embed(
     return outputs
 
 
-def _in_turn(
+def _embed_sequentially(
     network: nn.Module, inputs: Inputs, rows: np.ndarray, device: torch.device, dtype: torch.dtype
 ) -> Generator[Tensor, None, None]:
     size = batch_size_for(inputs, device)
@@ -170,7 +170,7 @@ def _in_turn(
         yield infer(network, batch.to(device, non_blocking=device.type == "cuda"), dtype)
 
 
-def _side_by_side(
+def _embed_in_threads(
     network: nn.Module, inputs: Inputs, rows: np.ndarray, size: int, dtype: torch.dtype
 ) -> Generator[Tensor, None, None]:
     """Each thread takes whole batches from file to output, so no core waits for another or for Pillow."""
@@ -178,19 +178,19 @@ def _side_by_side(
 
     def work(part: np.ndarray) -> Tensor:
         batch = inputs.load(part)
-        with shortcuts:
+        with fast_convolutions:
             return infer(network, batch, dtype)
 
-    pool = ThreadPoolExecutor(threads, initializer=_work_alone)
+    pool = ThreadPoolExecutor(threads, initializer=_use_one_thread)
     try:
-        shortcuts = shortcuts_for(network, inputs.load(rows[:1]), len(rows), dtype)
-        # Equal batches, as many as the threads can share evenly, so that they all finish together.
+        fast_convolutions = fast_convolutions_for(network, inputs.load(rows[:1]), len(rows), dtype)
+        # The number of batches is a multiple of the number of threads, so that all finish together.
         yield from pool.map(work, np.array_split(rows, -(-len(rows) // (size * threads)) * threads))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # a worker's choice is also the default for threads yet to start
 
 
-def _work_alone() -> None:
+def _use_one_thread() -> None:
     torch.get_num_threads()  # a thread's first use sets its count to the default, so let that happen first
     torch.set_num_threads(1)

@@ -48,14 +48,14 @@ class Items:
     dataset: Dataset
 
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Any:
-        base, places = _beneath(self.dataset, rows)
+        base, indices = _unwrap_subsets(self.dataset, rows)
         if type(base) is TensorDataset:  # nothing is random, and seeding would take longer than the step
-            return _pair(base.tensors)[0][torch.from_numpy(places)]
+            return _require_pair(base.tensors)[0][torch.from_numpy(indices)]
         inputs = []
         with generators_restored():
             for row, seed in zip(rows.tolist(), rows[:, None] if seeds is None else seeds, strict=True):
                 seed_generators(seed)
-                inputs.append(_pair(self.dataset[row])[0])
+                inputs.append(_require_pair(self.dataset[row])[0])
         try:
             return default_collate(inputs)
         except (TypeError, RuntimeError) as error:
@@ -69,14 +69,14 @@ def labels_of(dataset: Any) -> np.ndarray:
     """Each row's label, without loading the inputs if the data set lists them."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise InputError(f"Give a map-style data set with rows in it, not this {type(dataset).__name__}.")
-    base, rows = _beneath(dataset, np.arange(len(dataset)))
+    base, rows = _unwrap_subsets(dataset, np.arange(len(dataset)))
     if type(base) is ConcatDataset:
         return np.concatenate([labels_of(part) for part in base.datasets])[rows]
     if (labels := _listed_labels(base)) is not None:
         labels = labels[rows]
     else:
         with generators_restored():
-            labels = np.asarray([_pair(dataset[row])[1] for row in range(len(dataset))])
+            labels = np.asarray([_require_pair(dataset[row])[1] for row in range(len(dataset))])
     if labels.shape[1:] not in ((), (1,)):
         raise InputError(f"Each row needs one label, and these have shape {labels.shape[1:]}.")
     for row, label in enumerate(labels.ravel().tolist() if labels.dtype.kind in "fO" else ()):
@@ -95,7 +95,7 @@ def groups_of(dataset: Any, name: str = "groups") -> np.ndarray | None:
     return None if groups is None else np.asarray(groups)
 
 
-def _beneath(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+def _unwrap_subsets(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
     """The data set under any plain subsets, and where `rows` are in it."""
     while isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
         dataset, rows = dataset.dataset, np.array([int(dataset.indices[row]) for row in rows.tolist()])
@@ -104,7 +104,7 @@ def _beneath(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
 
 def _listed_labels(dataset: Any) -> np.ndarray | None:
     if type(dataset) is TensorDataset:
-        return _pair(dataset.tensors)[1].cpu().numpy()
+        return _require_pair(dataset.tensors)[1].cpu().numpy()
     labels = np.asarray(getattr(dataset, "targets", getattr(dataset, "labels", None)))
     if labels.shape not in ((len(dataset),), (len(dataset), 1)):
         return None
@@ -112,7 +112,7 @@ def _listed_labels(dataset: Any) -> np.ndarray | None:
     return np.asarray([relabel(label) for label in labels.tolist()]) if relabel else labels
 
 
-def _pair(item: Any) -> Sequence[Any]:
+def _require_pair(item: Any) -> Sequence[Any]:
     if not isinstance(item, tuple | list) or len(item) != 2:
         found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
         raise InputError(f"A data set must give (input, label), and this one gives {found}.")

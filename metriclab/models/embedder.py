@@ -10,9 +10,9 @@ from torch.nn.functional import normalize
 
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
+from metriclab.models.fast_convolutions import fast_convolutions_for
 from metriclab.models.networks import NETWORKS, Library, Network
-from metriclab.models.pooling import Pooling, create_pooling, peaks
-from metriclab.models.shortcuts import shortcuts_for
+from metriclab.models.pooling import Pooling, create_pooling, max_abs
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class Encoder(nn.Module):
     std: Tensor
 
     def __init__(self, spec: EncoderSpec, pretrained: bool = False, network: Network | None = None) -> None:
-        """`network` is one of the user's own, in place of the one that `spec` names."""
         super().__init__()
         self.spec, self.is_built_in = spec, network is None
         self.fixed: set[str] = set()  # names of the network's parts that stay in evaluation mode
@@ -45,7 +44,7 @@ class Encoder(nn.Module):
         self.network = network
         self.register_buffer("mean", torch.tensor(spec.mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(1, 3, 1, 1), persistent=False)
-        self._shortcuts: AbstractContextManager | None = None
+        self._fast_convolutions: AbstractContextManager | None = None
         self._add_pooling(spec.pooling, self.eval().probe(size, "data.image_size"))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -58,9 +57,18 @@ class Encoder(nn.Module):
         if inputs.ndim == 3:
             return self.network.upper(inputs)
         images, trains = self.normalised(inputs), self.training and torch.is_grad_enabled()
-        if trains and self._shortcuts is None and self.is_built_in and not torch.is_autocast_enabled("cpu"):
-            self._shortcuts = shortcuts_for(self.network, images[:1], len(images), images.dtype)
-        with self._shortcuts if trains and self._shortcuts and images.is_cpu else nullcontext():
+        if (
+            trains
+            and self._fast_convolutions is None
+            and self.is_built_in
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            self._fast_convolutions = fast_convolutions_for(
+                self.network, images[:1], len(images), images.dtype
+            )
+        with (
+            self._fast_convolutions if trains and self._fast_convolutions and images.is_cpu else nullcontext()
+        ):
             return self.network(images)
 
     def _add_pooling(self, pooling: Pooling, features: Tensor) -> None:
@@ -113,7 +121,7 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         # Unit features make one learning rate right for backbones of any output scale.
-        features = normalize(features.float() / peaks(features, dim=1), dim=1)
+        features = normalize(features.float() / max_abs(features, dim=1), dim=1)
         return features if self.projection is None else normalize(self.projection(features), dim=1)
 
 

@@ -1,4 +1,4 @@
-"""How a head's projection starts: fitted to the backbone's features, in one of three ways."""
+"""The three initialisations of the projection head, each fitted to the backbone's features."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class WhiteningHead(LinearHead):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if min(_each(self.shrinkage), default=0) <= 0:
+        if min(_as_list(self.shrinkage), default=0) <= 0:
             raise InputError(f"head.shrinkage must be above 0, not {self.shrinkage}.")
 
     def matrices(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Candidates:
@@ -73,11 +73,11 @@ class WhiteningHead(LinearHead):
         sums = centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, labels, centred)
         within = centred - (sums / sizes[:, None])[labels]
         variances, axes = torch.linalg.eigh(within.T @ within)
-        usual = variances.mean().clamp_min(1e-12)  # where no class varies, nothing is whitened
-        for shrinkage in _each(self.shrinkage):
-            whiten = (axes / (variances.clamp_min(0) + shrinkage * usual).sqrt()).T
-            turn = rotation if dim >= len(whiten) else _widest(centred @ whiten.T, dim)
-            yield f"head.shrinkage={shrinkage}", turn @ whiten
+        mean_variance = variances.mean().clamp_min(1e-12)  # where no class varies, nothing is whitened
+        for shrinkage in _as_list(self.shrinkage):
+            whiten = (axes / (variances.clamp_min(0) + shrinkage * mean_variance).sqrt()).T
+            projection = rotation if dim >= len(whiten) else _principal_components(centred @ whiten.T, dim)
+            yield f"head.shrinkage={shrinkage}", projection @ whiten
 
 
 @dataclass(frozen=True)
@@ -91,22 +91,22 @@ class LMNNHead(LinearHead):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if min(_each(self.max_iter), default=-1) < 0 or self.n_neighbors < 1 or not 0 < self.mu <= 1:
+        if min(_as_list(self.max_iter), default=-1) < 0 or self.n_neighbors < 1 or not 0 < self.mu <= 1:
             raise InputError("head=lmnn needs max_iter from 0, n_neighbors from 1, and mu above 0, up to 1.")
 
     def matrices(self, centred: Tensor, labels: Tensor, rotation: Tensor) -> Candidates:
         from metriclab.estimators import LMNN
 
-        for max_iter in _each(self.max_iter):
+        for max_iter in _as_list(self.max_iter):
             solver = LMNN(self.n_neighbors, self.mu, len(rotation), max_iter, random_state=0)
             components = solver.fit(centred.numpy(), labels.numpy()).components_
             yield f"head.max_iter={max_iter}", torch.tensor(components, dtype=torch.float64)
 
 
-def _widest(points: Tensor, count: int) -> Tensor:
+def _principal_components(points: Tensor, count: int) -> Tensor:
     """The directions in which centred points spread most, one in each row."""
     return torch.linalg.eigh((points.T @ points).float()).eigenvectors.flip(1).T[:count].double()
 
 
-def _each(setting: object) -> list:
+def _as_list(setting: object) -> list:
     return np.ravel(setting).tolist()  # type: ignore[call-overload]

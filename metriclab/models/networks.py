@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from metriclab.errors import InputError, unknown
 from metriclab.models import transformer
+from metriclab.models.hub import is_hub_name, read_hub_config
 from metriclab.models.kernels import cpu_kernels
-from metriclab.models.published import is_published, read_published
 
 Library = Literal["timm", "torchvision", "metriclab"]
 
 
 @dataclass(frozen=True)
-class Expected:
+class InputConfig:
     """The input that a network's weights were trained on."""
 
     size: int = 32
@@ -33,15 +33,15 @@ class Expected:
 
 class Network(nn.Module):
     body: nn.Module
-    cut: int | None = None  # of a plain vision transformer alone: the block at which its upper half starts
-    drop_tokens = 0.0  # the share of the patches that the upper half goes without, while it trains
+    cut: int | None = None  # the first block of the upper half; None unless it is a plain vision transformer
+    drop_tokens = 0.0  # the fraction of the patch tokens that the upper half drops in training
 
     def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
         super().__init__()
         self.local = local
 
     @staticmethod
-    def expects(name: str) -> Expected:
+    def expects(name: str) -> InputConfig:
         """What the named weights expect. Refuses a name that the library does not have."""
         raise NotImplementedError
 
@@ -50,7 +50,7 @@ class Network(nn.Module):
         """The name from which the network is built, now and whenever its model is opened."""
         return name
 
-    def load_published(self, name: str) -> None:
+    def load_from_hub(self, name: str) -> None:
         raise NotImplementedError
 
     def adapt(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -68,7 +68,7 @@ class Network(nn.Module):
             return transformer.upper_half(self.body, tokens, self.cut, self.local, self.drop_tokens)
 
 
-def _named(name: str, options: dict[str, Any]) -> str:
+def _with_options(name: str, options: dict[str, Any]) -> str:
     return f"{name} {json.dumps(options, sort_keys=True)}" if options else name
 
 
@@ -80,7 +80,7 @@ def _name_and_options(stored: str) -> tuple[str, dict[str, Any]]:
         raise InputError(f"The options in the network's name '{stored}' are not JSON.") from None
 
 
-def _positions(features: Tensor) -> Tensor:
+def _as_local_features(features: Tensor) -> Tensor:
     return features.flatten(2).transpose(1, 2) if features.ndim == 4 else features
 
 
@@ -103,13 +103,13 @@ class TinyNetwork(Network):
         )
 
     @staticmethod
-    def expects(name: str) -> Expected:
+    def expects(name: str) -> InputConfig:
         if name != "tiny":
             raise unknown("built-in network", name, ["tiny"])
-        return Expected()
+        return InputConfig()
 
     def forward(self, images: Tensor) -> Tensor:
-        features = _positions(self.body(images))
+        features = _as_local_features(self.body(images))
         return features if self.local else features.mean(1)
 
 
@@ -131,12 +131,12 @@ class TimmNetwork(Network):
 
     @staticmethod
     def stored_name(name: str) -> str:
-        name, options = read_published(name)[:2] if is_published(name) else _name_and_options(name)
+        name, options = read_hub_config(name)[:2] if is_hub_name(name) else _name_and_options(name)
         if "_dinov3" in name.partition(".")[0]:  # trained for its class token, where timm takes the average
             options = {"global_pool": "token"} | options
-        return _named(name, options)
+        return _with_options(name, options)
 
-    def load_published(self, name: str) -> None:
+    def load_from_hub(self, name: str) -> None:
         import timm
 
         self.body.load_state_dict(timm.create_model(name, pretrained=True, **self.options).state_dict())
@@ -155,14 +155,14 @@ class TimmNetwork(Network):
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
     @staticmethod
-    def expects(name: str) -> Expected:
-        if is_published(name):
-            name, _, own = read_published(name)
-            config = replace(TimmNetwork._config(name), **own)
+    def expects(name: str) -> InputConfig:
+        if is_hub_name(name):
+            name, _, overrides = read_hub_config(name)
+            config = replace(TimmNetwork._config(name), **overrides)
         else:
             config = TimmNetwork._config(_name_and_options(name)[0])
         crop = min(config.crop_pct, 1.0)
-        return Expected(
+        return InputConfig(
             config.input_size[-1], crop, config.interpolation, tuple(config.mean), tuple(config.std)
         )
 
@@ -181,7 +181,7 @@ class TimmNetwork(Network):
         if features.ndim == 3:
             return features[:, getattr(self.body, "num_prefix_tokens", 0) :]
         channels_last = features.shape[1] != self.body.num_features
-        return features.flatten(1, 2) if channels_last else _positions(features)
+        return features.flatten(1, 2) if channels_last else _as_local_features(features)
 
 
 class TorchvisionNetwork(Network):
@@ -192,8 +192,8 @@ class TorchvisionNetwork(Network):
         from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
         super().__init__(name, size, local, pretrained)
-        name, own = _name_and_options(name)
-        architecture, self.prefix_tokens = name.partition(".")[0], own.get("prefix_tokens", 0)
+        name, stored = _name_and_options(name)
+        architecture, self.prefix_tokens = name.partition(".")[0], stored.get("prefix_tokens", 0)
         # These two rescale their input only when pretrained, and a stored model is rebuilt without weights.
         options = {"transform_input": True} if architecture in ("googlenet", "inception_v3") else {}
         model = get_model(architecture, weights=self._weights(name) if pretrained else None, **options).eval()
@@ -213,7 +213,7 @@ class TorchvisionNetwork(Network):
 
     @staticmethod
     def stored_name(name: str) -> str:
-        return _named(name, {"prefix_tokens": 1} if name.startswith("vit_") else {})
+        return _with_options(name, {"prefix_tokens": 1} if name.startswith("vit_") else {})
 
     @staticmethod
     def _weights(name: str):  # type: ignore[no-untyped-def]
@@ -228,13 +228,13 @@ class TorchvisionNetwork(Network):
         return choices[tag or "DEFAULT"]
 
     @staticmethod
-    def expects(name: str) -> Expected:
+    def expects(name: str) -> InputConfig:
         rule = TorchvisionNetwork._weights(name).transforms()
         size, crop = rule.crop_size[0], rule.crop_size[0] / rule.resize_size[0]
-        return Expected(size, min(crop, 1.0), rule.interpolation.value, tuple(rule.mean), tuple(rule.std))
+        return InputConfig(size, min(crop, 1.0), rule.interpolation.value, tuple(rule.mean), tuple(rule.std))
 
     def forward(self, images: Tensor) -> Tensor:
-        features = _positions(self.body(images)["features"])
+        features = _as_local_features(self.body(images)["features"])
         if self.local:
             return features[:, self.prefix_tokens :]
         return features if features.ndim == 2 else features.mean(1)

@@ -1,4 +1,4 @@
-"""A network of the user's own: any module from inputs to features."""
+"""A custom backbone: any module from inputs to features."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from metriclab.data.decoding import REVISION
 from metriclab.errors import InputError
 from metriclab.models.backbone import Backbone, Resize
 from metriclab.models.embedder import Encoder
-from metriclab.models.networks import Expected, Network
+from metriclab.models.networks import InputConfig, Network
 from metriclab.models.pooling import Pooling
 
-OPTIONS = ("pretrained", "frozen", "train_blocks", "blend", "freeze_batch_norm")  # of any backbone
+OPTIONS = ("pretrained", "frozen", "train_blocks", "blend", "freeze_batch_norm")  # every backbone takes these
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -53,15 +53,17 @@ class OwnBackbone(Backbone):
         return body
 
     @property
-    def expects(self) -> Expected:
+    def expects(self) -> InputConfig:
         configs = (getattr(part, "pretrained_cfg", None) for part in self.body.modules())
         config = next((config for config in configs if config), _IMAGENET)
         size = config.get("input_size", [224])[-1]
-        return Expected(size, min(config.get("crop_pct", 1.0), 1.0), "bicubic", config["mean"], config["std"])  # type: ignore[arg-type]
+        return InputConfig(
+            size, min(config.get("crop_pct", 1.0), 1.0), "bicubic", config["mean"], config["std"]
+        )  # type: ignore[arg-type]
 
     @cached_property
     def from_scratch(self) -> bool:
-        """Unless `pretrained` says, the weights tell."""
+        """The opposite of `pretrained` or, if that is None, whether the weights show no earlier training."""
         if self.pretrained is not None:
             return not self.pretrained
         return not learned_weights(self.body)

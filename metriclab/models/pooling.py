@@ -11,7 +11,7 @@ from torch import Tensor, nn
 Pooling = Literal["native", "avg", "max", "avg_max", "gem", "second_order"]
 
 
-def peaks(features: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+def max_abs(features: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     """The largest magnitudes, or 1 for zeros. Dividing by them makes a formula's floors relative.
 
     A deep network with random weights can give features of 1e-14.
@@ -39,7 +39,7 @@ class GeM(nn.Module):
     """Generalised mean, (mean of x³)^⅓ over the positive part (Radenović, Tolias and Chum, 2019)."""
 
     def forward(self, features: Tensor) -> Tensor:
-        scale = peaks(features, dim=(1, 2))
+        scale = max_abs(features, dim=(1, 2))
         return (features / scale).clamp_min(1e-6).pow(3).mean(1).pow(1 / 3) * scale[:, 0]
 
 
@@ -59,7 +59,7 @@ class SecondOrder(nn.Module):
         self.register_buffer("signs", (2 * draws - 1).to(torch.int8))
 
     def forward(self, features: Tensor) -> Tensor:
-        features = features / peaks(features, dim=(1, 2))
+        features = features / max_abs(features, dim=(1, 2))
         left, right = (features @ self.signs.to(features.dtype)).chunk(2, dim=-1)
         moments = nn.functional.normalize((left * right).mean(1), dim=1)
         return moments / (moments.abs() + 1e-4).sqrt()  # a signed root whose slope at 0 is finite

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-# DINOv3's tokens are handed over this much smaller, so that outliers among them fit in float16.
+# DINOv3's tokens are divided by this between the halves, so that outliers among them fit in float16.
 _HEADROOM = 64
 
 
@@ -63,7 +63,7 @@ def upper_half(body: Any, tokens: Tensor, cut: int, local: bool, drop: float) ->
         side = math.isqrt(tokens.shape[1] - prefix)
         tokens, positions = tokens * _HEADROOM, {"rope": body.rope.get_embed(shape=(side, side))}
     if drop and last.training:
-        kept = _kept(tokens, prefix, drop)
+        kept = _kept_token_indices(tokens, prefix, drop)
         tokens = tokens[torch.arange(len(tokens), device=tokens.device)[:, None], kept]
         positions = {name: each[kept[:, prefix:] - prefix][:, None] for name, each in positions.items()}
     for block in blocks:
@@ -74,11 +74,11 @@ def upper_half(body: Any, tokens: Tensor, cut: int, local: bool, drop: float) ->
     return tokens[:, prefix:] if local else body.forward_head(tokens)
 
 
-def _kept(tokens: Tensor, prefix: int, share: float) -> Tensor:
-    """Indices: each image's first `prefix` tokens and, at random, all but `share` of the rest."""
+def _kept_token_indices(tokens: Tensor, prefix: int, fraction: float) -> Tensor:
+    """Indices: each image's first `prefix` tokens and, at random, all but `fraction` of the rest."""
     draws = torch.rand(tokens.shape[:2], device=tokens.device)
     draws[:, :prefix] = -1
-    count = prefix + max(1, round((tokens.shape[1] - prefix) * (1 - share)))
+    count = prefix + max(1, round((tokens.shape[1] - prefix) * (1 - fraction)))
     return draws.argsort(1)[:, :count].sort(1).values
 
 
@@ -91,8 +91,8 @@ def _class_token(block: Any, tokens: Tensor) -> Tensor:
     attention, normed = block.attn, block.norm1(tokens)
     _, keys, values = attention.qkv.weight.unflatten(0, (3, attention.num_heads, -1))
     query = attention.qkv(normed[:, 0]).unflatten(1, (3, attention.num_heads, -1))[:, 0]
-    probes, seen = torch.einsum("nhd,hdc->nhc", query, keys)[:, None], normed[:, None]
-    means = scaled_dot_product_attention(probes, seen, seen, scale=attention.scale)[:, 0]
+    queries, context = torch.einsum("nhd,hdc->nhc", query, keys)[:, None], normed[:, None]
+    means = scaled_dot_product_attention(queries, context, context, scale=attention.scale)[:, 0]
     mixed = torch.einsum("nhc,hdc->nhd", means, values).flatten(1)[:, None]
     if attention.qkv.bias is not None:
         mixed = mixed + attention.qkv.bias.chunk(3)[2]

@@ -1,8 +1,8 @@
-"""Compiled loops that take pictures into Winograd's tiles and back, one row of tiles at a time.
+"""Compiled loops that take images into Winograd's tiles and back, one row of tiles at a time.
 
-Pictures are N × H × W × C, and tiles are places × tiles × C. A transform is a tuple of rows, so that its size
+Images are N × H × W × C, and tiles are places × tiles × C. A transform is a tuple of rows, so that its size
 is known when it is compiled. The loops work on flat arrays, in runs that are long enough for vector
-instructions. Each takes its share of the rows, so that as many threads as PyTorch has can work at once.
+instructions. Each takes its shard of the rows, so that as many threads as PyTorch has can work at once.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,15 @@ from metriclab.compiling import compiled
 Transform = tuple[tuple[np.float32, ...], ...]
 
 
-def to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray) -> None:
-    _share_out(_to_tiles, _all_to_tiles, pictures, transform, tiles)
+def to_tiles(images: np.ndarray, transform: Transform, tiles: np.ndarray) -> None:
+    _run_sharded(_to_tiles, _all_to_tiles, images, transform, tiles)
 
 
-def from_tiles(tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray) -> None:
-    _share_out(_from_tiles, _all_from_tiles, tiles, transform, bias, pictures)
+def from_tiles(tiles: np.ndarray, transform: Transform, bias: np.ndarray, images: np.ndarray) -> None:
+    _run_sharded(_from_tiles, _all_from_tiles, tiles, transform, bias, images)
 
 
-def _share_out(one_share: Callable, all_shares: Callable, *arguments: Any) -> None:
+def _run_sharded(one_shard: Callable, all_shards: Callable, *arguments: Any) -> None:
     threads = torch.get_num_threads()
     if threads > 1:
         set_num_threads(min(threads, config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
@@ -33,9 +33,9 @@ def _share_out(one_share: Callable, all_shares: Callable, *arguments: Any) -> No
             torch.set_num_threads(threads)
     # Threads other than OpenMP's would gain nothing: PyTorch's keep the cores busy while they wait.
     if threads > 1 and threading_layer() == "omp":
-        all_shares(*arguments, threads)
+        all_shards(*arguments, threads)
     else:
-        one_share(*arguments, 0, 1)
+        one_shard(*arguments, 0, 1)
 
 
 # Without numba's runtime, a call counts no references to the arrays.
@@ -50,14 +50,16 @@ def _mix(out: Any, to: int, weights: Any, source: Any, start: int, step: int, le
 
 
 @compiled(fastmath={"contract"})
-def _to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, share: int, shares: int) -> None:
-    count, height, width, channels = pictures.shape
-    size, source, out = len(transform), pictures.reshape(-1), tiles.reshape(-1)
+def _to_tiles(
+    images: np.ndarray, transform: Transform, tiles: np.ndarray, shard: int, num_shards: int
+) -> None:
+    count, height, width, channels = images.shape
+    size, source, out = len(transform), images.reshape(-1), tiles.reshape(-1)
     side, place = size - 2, tiles.shape[1] * channels
     down, across = -(-height // side), -(-width // side)
     row, padded = width * channels, (across * side + 2) * channels
     edge, line = np.zeros(size * row, np.float32), np.zeros(padded, np.float32)
-    for band in range(count * down * share // shares, count * down * (share + 1) // shares):
+    for band in range(count * down * shard // num_shards, count * down * (shard + 1) // num_shards):
         top = band % down * side - 1
         rows, start = source, (band // down * height + top) * row
         if top < 0 or top + size > height:
@@ -84,14 +86,14 @@ def _to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, sha
 
 @compiled(fastmath={"contract"})
 def _from_tiles(
-    tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, share: int, shares: int
+    tiles: np.ndarray, transform: Transform, bias: np.ndarray, images: np.ndarray, shard: int, num_shards: int
 ) -> None:
-    count, height, width, channels = pictures.shape
-    side, source, out = len(transform), tiles.reshape(-1), pictures.reshape(-1)
+    count, height, width, channels = images.shape
+    side, source, out = len(transform), tiles.reshape(-1), images.reshape(-1)
     size, place = side + 2, tiles.shape[1] * channels
     down, run = -(-height // side), -(-width // side) * channels
     lines = np.empty(side * size * run, np.float32)
-    for band in range(count * down * share // shares, count * down * (share + 1) // shares):
+    for band in range(count * down * shard // num_shards, count * down * (shard + 1) // num_shards):
         top = band % down * side
         rows = min(side, height - top)
         for b in range(size):
@@ -106,16 +108,16 @@ def _from_tiles(
 
 
 @compiled(fastmath={"contract"}, parallel=True)
-def _all_to_tiles(pictures: np.ndarray, transform: Transform, tiles: np.ndarray, shares: int) -> None:
-    copies = [transform] * shares  # a parallel loop cannot be handed a tuple of tuples
-    for share in prange(shares):
-        _to_tiles(pictures, copies[share], tiles, np.int64(share), shares)
+def _all_to_tiles(images: np.ndarray, transform: Transform, tiles: np.ndarray, num_shards: int) -> None:
+    copies = [transform] * num_shards  # a parallel loop cannot be handed a tuple of tuples
+    for shard in prange(num_shards):
+        _to_tiles(images, copies[shard], tiles, np.int64(shard), num_shards)
 
 
 @compiled(fastmath={"contract"}, parallel=True)
 def _all_from_tiles(
-    tiles: np.ndarray, transform: Transform, bias: np.ndarray, pictures: np.ndarray, shares: int
+    tiles: np.ndarray, transform: Transform, bias: np.ndarray, images: np.ndarray, num_shards: int
 ) -> None:
-    copies = [transform] * shares
-    for share in prange(shares):
-        _from_tiles(tiles, copies[share], bias, pictures, np.int64(share), shares)
+    copies = [transform] * num_shards
+    for shard in prange(num_shards):
+        _from_tiles(tiles, copies[shard], bias, images, np.int64(shard), num_shards)

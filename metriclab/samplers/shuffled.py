@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metriclab.samplers.class_balanced import filled
+from metriclab.samplers.class_balanced import pad_with_repeats
 
 
 class ShuffledSampler:
@@ -25,4 +25,4 @@ class ShuffledSampler:
         epoch, number = divmod(step, max(1, count // size))
         order = np.random.default_rng([self.seed, epoch]).permutation(count)
         rows = order[number * size : (number + 1) * size]
-        return filled(rows, self.class_sizes[rows], size, step)
+        return pad_with_repeats(rows, self.class_sizes[rows], size, step)

@@ -13,7 +13,7 @@ from metriclab.errors import InputError
 from metriclab.losses import Loss, NormalizedSoftmaxLoss, WeightedSum
 from metriclab.mining.class_means import init_at_class_means
 from metriclab.range_checks import require_choice
-from metriclab.samplers.class_balanced import filled
+from metriclab.samplers.class_balanced import pad_with_repeats
 
 Embed = Callable[[np.ndarray], Tensor]  # training rows to their embeddings, under the current model
 _SIGNATURE_LOSS = partial(NormalizedSoftmaxLoss, scale=20.0)
@@ -31,7 +31,7 @@ class StochasticClassSampler:
     1. Draw an anchor class, η of its images, and α from `alphas`.
     2. Class pool: the α(K − 1) other classes whose signatures are closest to an anchor.
     3. Instance pool: among those classes' images, the ones closest to an anchor, `beta` times as many as
-       the batch has room for. `beta=None` skips this stage.
+       the batch has num_others for. `beta=None` skips this stage.
     4. The batch is the anchors plus uniform draws from the instance pool.
 
     With `features="fresh"`, the images compared are embedded anew. With `"bank"`, each image's latest
@@ -100,21 +100,21 @@ class StochasticClassSampler:
     @torch.no_grad()
     def __call__(self, step: int) -> np.ndarray:
         """The batch's rows and, when the bank is due, a second line of rows to embed and `observe`."""
-        if self.last_chosen.max() < 0:  # signatures start at their class means, or would mine at random
+        if self.last_chosen.max() < 0:  # on the first call; random signatures would mine at random
             embeddings = self.embed(np.arange(len(self.labels)))
             init_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
             self.bank = embeddings if self.features == "bank" else self.bank
         self.bank = self.bank.to(self.signatures.device)
-        look = self.embed if self.features == "fresh" else lambda rows: self.bank[torch.from_numpy(rows)]
+        lookup = self.embed if self.features == "fresh" else lambda rows: self.bank[torch.from_numpy(rows)]
         random = np.random.default_rng([self.seed, step])
         anchor_class = random.choice(self.anchor_classes)
         anchors = random.permutation(self.members[anchor_class])[: self.per_class]
-        seen, room = look(anchors), self.batch_size - len(anchors)
+        anchor_embeddings, num_others = lookup(anchors), self.batch_size - len(anchors)
 
-        classes = self.class_pool(seen, anchor_class, random.choice(self.alphas), room)
-        pool = self.instance_pool(seen, classes, room, look)
-        batch = np.concatenate([anchors, random.permutation(pool)[:room]])
-        batch = filled(batch, self.sizes[self.labels[batch]], self.batch_size, step)
+        classes = self.class_pool(anchor_embeddings, anchor_class, random.choice(self.alphas), num_others)
+        pool = self.instance_pool(anchor_embeddings, classes, num_others, lookup)
+        batch = np.concatenate([anchors, random.permutation(pool)[:num_others]])
+        batch = pad_with_repeats(batch, self.sizes[self.labels[batch]], self.batch_size, step)
 
         self.last_chosen[batch] = step
         if self.features == "fresh" or (step + 1) % self.refresh_every:
@@ -123,17 +123,19 @@ class StochasticClassSampler:
         self.last_chosen[stalest] = step
         return np.stack([batch, stalest])
 
-    def class_pool(self, anchors: Tensor, anchor_class: int, alpha: int, room: int) -> np.ndarray:
+    def class_pool(self, anchors: Tensor, anchor_class: int, alpha: int, num_others: int) -> np.ndarray:
         order = closest_first(anchors, normalize(self.signatures[: len(self.sizes)].float()))
         order = order[order != anchor_class]
-        to_fill_the_batch = int(np.searchsorted(self.sizes[order].cumsum(), room)) + 1
+        to_fill_the_batch = int(np.searchsorted(self.sizes[order].cumsum(), num_others)) + 1
         return order[: max(alpha * (self.batch_size // self.per_class - 1), to_fill_the_batch)]
 
-    def instance_pool(self, anchors: Tensor, classes: np.ndarray, room: int, look: Embed) -> np.ndarray:
+    def instance_pool(
+        self, anchors: Tensor, classes: np.ndarray, num_others: int, lookup: Embed
+    ) -> np.ndarray:
         rows = np.sort(np.concatenate([self.members[label] for label in classes]))
         if self.beta is None:
             return rows
-        return rows[closest_first(anchors, look(rows))[: int(self.beta * room)]]
+        return rows[closest_first(anchors, lookup(rows))[: int(self.beta * num_others)]]
 
     def observe(self, rows: np.ndarray, embeddings: Tensor) -> None:
         if self.features == "bank":

@@ -1,1 +1,1 @@
-"""The Lightning module, and what watches over it while it trains."""
+"""The Lightning module and data module, with their callbacks and learning-rate schedules."""

@@ -16,7 +16,7 @@ from metriclab.errors import InputError, RunError
 from metriclab.storage import replacing, require_format
 from metriclab.training.distributed import Rank
 from metriclab.training.signals import HeldSignals
-from metriclab.training.steps import AfterStep, is_milestone
+from metriclab.training.steps import AfterStep, validates_after
 
 FORMAT = 2
 
@@ -71,16 +71,16 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 class LastCheckpoint(AfterStep, Checkpoint):
-    """Saves after each validation, every so many `minutes`, and before obeying one of `signals`.
+    """Saves after each validation, every `minutes` minutes, and before obeying one of `signals`.
 
     With None for `minutes`, it saves only for a signal.
-    `is_sound` has the last word, since a state in doubt must not replace a good one.
+    Without a signal it saves only if `is_healthy`, since a state in doubt must not replace a good one.
     """
 
     def __init__(
-        self, path: Path, minutes: float | None, signals: HeldSignals, is_sound: Callable[[Trainer], bool]
+        self, path: Path, minutes: float | None, signals: HeldSignals, is_healthy: Callable[[Trainer], bool]
     ) -> None:
-        self.path, self.minutes, self.signals, self.is_sound = path, minutes, signals, is_sound
+        self.path, self.minutes, self.signals, self.is_healthy = path, minutes, signals, is_healthy
         self.stopped = False  # early, as by another callback; a resumed run must not train on
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
@@ -94,8 +94,8 @@ class LastCheckpoint(AfterStep, Checkpoint):
         overdue = time.monotonic() - self.saved >= 60 * (self.minutes or 0)
         signals, clocks = zip(*self.rank.all_gather((self.signals.take(), overdue)), strict=True)
         stops = list(dict.fromkeys(number for received in signals for number in received))
-        due = any(clocks) or validated or is_milestone(trainer, trainer.global_step)
-        if (stops or (due and self.minutes is not None)) and (self.is_sound(trainer) or stops):
+        due = any(clocks) or validated or validates_after(trainer, trainer.global_step)
+        if (stops or (due and self.minutes is not None)) and (self.is_healthy(trainer) or stops):
             self.stopped = trainer.should_stop
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved = time.monotonic()

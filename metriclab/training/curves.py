@@ -1,4 +1,4 @@
-"""What was logged, as a CSV file with one line for each logged step."""
+"""The training curves, as a CSV file with one line for each logged step."""
 
 import csv
 from collections.abc import Callable, Sequence

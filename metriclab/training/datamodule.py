@@ -71,7 +71,7 @@ class MetricDataModule(LightningDataModule):
         rank, module = Rank.of(self.trainer), self.trainer.lightning_module
         if self.batch_size % rank.count:
             raise InputError(f"{rank.count} devices cannot share batch_size={self.batch_size} evenly.")
-        if self.stream.position and not self.trainer.global_step:  # another model's turn
+        if self.stream.position and not self.trainer.global_step:  # a new fit starts from the first batch
             self.stream.close()
             self.stream = self._new_stream()
         accumulated = self.trainer.accumulate_grad_batches

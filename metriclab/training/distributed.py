@@ -20,7 +20,7 @@ _DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
 
 @dataclass(frozen=True)
 class Rank:
-    """This process's place among the run's processes."""
+    """This process's device, precision and index among the run's processes."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
@@ -37,7 +37,7 @@ class Rank:
         return self.index == 0
 
     def shard(self, length: int) -> slice:
-        """The positions, out of `length`, that this rank works on. Shares are in rank order, unpadded."""
+        """The positions, out of `length`, that this rank works on. Shards are in rank order, unpadded."""
         return slice(length * self.index // self.count, length * (self.index + 1) // self.count)
 
     def all_gather(self, value: T) -> list[T]:
@@ -62,23 +62,23 @@ class Rank:
         return outcome[0]
 
     def infer(self, network: nn.Module, inputs: Tensor) -> Tensor:
-        """The network's output in evaluation mode for the global batch, of which `inputs` is a share."""
+        """The network's output in evaluation mode for the global batch, of which `inputs` is a shard."""
         self._broadcast_buffers(network)
-        return self._joined(infer(network, inputs, self.dtype))
+        return self._concatenated(infer(network, inputs, self.dtype))
 
     def embed(self, network: nn.Module, inputs: Inputs, rows: np.ndarray, title: str | None = None) -> Tensor:
-        """The network's output for all `rows`, on every rank, each having computed its share."""
+        """The network's output for all `rows`, on every rank, each having computed its shard."""
         self._broadcast_buffers(network)
         rows = rows[self.shard(len(rows))]
         if not len(rows):
-            return self._joined(None)
+            return self._concatenated(None)
         with progress_bar(title) as progress:
-            return self._joined(embed(network, inputs, rows, self.device, self.dtype, progress))
+            return self._concatenated(embed(network, inputs, rows, self.device, self.dtype, progress))
 
-    def _joined(self, own: Tensor | None) -> Tensor:
-        if self.count == 1 and own is not None:
-            return own
-        parts = self.all_gather(own if own is None else own.cpu())
+    def _concatenated(self, local: Tensor | None) -> Tensor:
+        if self.count == 1 and local is not None:
+            return local
+        parts = self.all_gather(local if local is None else local.cpu())
         return torch.cat([part for part in parts if part is not None]).to(self.device)
 
     def _broadcast_buffers(self, network: nn.Module) -> None:

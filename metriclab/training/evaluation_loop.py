@@ -31,7 +31,7 @@ class HeldOutEmbeddings:
     def score(
         self, trainer: Trainer, loader: Any, evaluate: Callable[..., dict], distance: Distance | None
     ) -> dict[str, Any]:
-        """The scores of what was added since the last call. A few batches, to try the code, get none."""
+        """The scores of what was added since the last call. A sanity check or `fast_dev_run` gets none."""
         pieces, labels, self.embeddings, self.labels = self.embeddings, self.labels, [], []
         if not pieces or trainer.sanity_checking or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return {}
@@ -44,9 +44,9 @@ class HeldOutEmbeddings:
         in_order = isinstance(sampler, SequentialSampler)
         if isinstance(sampler, DistributedSampler):
             # That sampler deals the rows out in turn, and pads the last round with repeats.
-            shares, names = zip(*rank.all_gather((embeddings.cpu(), labels)), strict=True)
-            embeddings = torch.stack(shares, 1).flatten(0, 1)[: len(sampler.dataset)].to(rank.device)  # type: ignore[arg-type]
-            labels = [label for turn in zip(*names, strict=True) for label in turn][: len(embeddings)]
+            shards, shard_labels = zip(*rank.all_gather((embeddings.cpu(), labels)), strict=True)
+            embeddings = torch.stack(shards, 1).flatten(0, 1)[: len(sampler.dataset)].to(rank.device)  # type: ignore[arg-type]
+            labels = [label for turn in zip(*shard_labels, strict=True) for label in turn][: len(embeddings)]
             in_order = sampler.dataset is loader.dataset and not sampler.shuffle
         self.scored = require_healthy(embeddings, trainer.global_step).cpu()
         columns = {}

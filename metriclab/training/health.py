@@ -8,18 +8,18 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from metriclab.errors import RunError
-from metriclab.training.steps import ends_step, is_logged, is_milestone
+from metriclab.training.steps import ends_step, is_logged, validates_after
 
 PATIENCE = 5  # batches in a row; one unlucky batch is no reason to stop
-LEAST_SPREAD = 1e-4  # of a batch's embeddings around their mean
+MIN_SPREAD = 1e-4  # of a batch's embeddings around their mean
 
 
 class Health(Callback):
     """Ends a fit of a `MetricModule` with a `RunError` on a NaN, a collapse, or batches without pairs."""
 
     def __init__(self) -> None:
-        # By step. The values stay on their device until a logged step, which saves a sync on the others.
-        self.unread: list[tuple[int, Tensor, Tensor]] = []
+        # Each step's loss and embeddings stay on the device until a logged step, which saves a sync.
+        self.pending: list[tuple[int, Tensor, Tensor]] = []
         self.collapsed = self.pairless = 0
 
     def on_train_batch_end(
@@ -27,10 +27,12 @@ class Health(Callback):
     ) -> None:
         stepped, step = ends_step(trainer, batch_idx), trainer.global_step
         if module.last_batch and "loss" in outputs:
-            self.unread.append((step + (not stepped), outputs["loss"], module.last_batch.embeddings.detach()))
+            self.pending.append(
+                (step + (not stepped), outputs["loss"], module.last_batch.embeddings.detach())
+            )
         if not (stepped and is_logged(trainer, step)):
             return
-        self.check(trainer, weights=is_milestone(trainer, step))
+        self.check(trainer, weights=validates_after(trainer, step))
         usable = module.diagnostics.get("train/usable_anchors", 1)
         self.pairless = self.pairless + 1 if module.loss.takes_miner and not usable else 0
         if self.pairless >= _patience(trainer):
@@ -40,17 +42,17 @@ class Health(Callback):
             )
 
     def check(self, trainer: Trainer, weights: bool = True) -> bool:
-        """Judge the steps since the last check, and the weights that the last may have broken.
+        """Check the steps since the last check and, with `weights`, that the weights are finite.
 
         Returns False while a collapse is suspected.
         """
-        unread, self.unread = self.unread, []
-        values = [torch.stack([loss.float(), _variance(rows)]) for _, loss, rows in unread]
+        pending, self.pending = self.pending, []
+        values = [torch.stack([loss.float(), _variance(rows)]) for _, loss, rows in pending]
         read = torch.stack(values).tolist() if values else []
-        for (step, *_), (loss, variance) in zip(unread, read, strict=True):
+        for (step, *_), (loss, variance) in zip(pending, read, strict=True):
             if not math.isfinite(loss + variance):
                 raise _not_finite("embeddings" if math.isfinite(loss) else "loss", step)
-            self.collapsed = self.collapsed + 1 if variance < LEAST_SPREAD**2 else 0
+            self.collapsed = self.collapsed + 1 if variance < MIN_SPREAD**2 else 0
             if self.collapsed >= _patience(trainer):
                 raise _collapse(step - (self.collapsed - 1) // trainer.accumulate_grad_batches)
         if weights:

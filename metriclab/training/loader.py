@@ -23,7 +23,7 @@ from metriclab.training.signals import STOPS
 # From a batch's number to its rows. docs/extending.md lists what else a sampler may have.
 Sampler = Callable[[int], Any]
 Request = tuple[np.ndarray, list[tuple[int, ...]]]  # rows, and the seed of each one's augmentation
-LAG = 4  # batches are chosen so far ahead, unless the sampler has a `lag` of its own
+LAG = 4  # batches are chosen this many steps ahead, unless the sampler has a `lag` of its own
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class _Pieces(Dataset):
 
 
 class BatchStream:
-    """Each pass gives this rank's share of the next `length` batches, whatever the number of workers.
+    """Each epoch gives this rank's shard of the next `length` batches, whatever the number of workers.
 
-    It is no `DataLoader`, so Lightning leaves it alone on many devices, where its sampler would break the
+    It is not a `DataLoader`, so Lightning leaves it alone on many devices, where its sampler would break the
     batches' balance.
     """
 
@@ -52,8 +52,8 @@ class BatchStream:
         self.lag = require_count("The sampler's lag", getattr(sampler, "lag", LAG))
         self.rank, self.model = Rank(torch.device("cpu")), nn.Module()  # until a Trainer is known
         self.position = 0  # batches given, over all epochs and restarts
-        self.chosen: dict[int, np.ndarray] = {}  # chosen and not yet given: n × batch size
-        self.rows: Tensor | None = None  # this rank's, in the batch given last
+        self.chosen: dict[int, np.ndarray] = {}  # batches chosen ahead, by number: lines × batch size
+        self.rows: Tensor | None = None  # this rank's rows in the latest batch
         self._pieces: Iterator[Any] | None = None
         self._connected = not hasattr(sampler, "connect")
 
@@ -69,13 +69,13 @@ class BatchStream:
             inputs, *others = (self._next_line(lines.shape[1]) for _ in lines)
             for rows, other in zip(lines[1:], others, strict=True):  # these are only shown to the sampler
                 self.observe(torch.from_numpy(rows), self.rank.infer(self.model, other))
-            own = self.chosen.pop(self.position)[0, self.rank.shard(lines.shape[1])]
-            self.rows, self.position = torch.from_numpy(own), self.position + 1
+            local = self.chosen.pop(self.position)[0, self.rank.shard(lines.shape[1])]
+            self.rows, self.position = torch.from_numpy(local), self.position + 1
             self._seed(self.rank.index + 1)  # dropout differs by rank
-            yield inputs, torch.from_numpy(self.labels[own])
+            yield inputs, torch.from_numpy(self.labels[local])
 
     def join(self, rank: Rank, model: nn.Module) -> None:
-        """Learn whose batches these are."""
+        """Attach the stream to the rank and the model that it serves."""
         if rank != self.rank:
             self.close()
         self.rank, self.model = rank, model
@@ -134,11 +134,11 @@ class BatchStream:
         pieces = max(1, self.workers)
         if self._pieces is None:
             self._pieces = self._load(pieces)
-        filled = min(pieces, batch_size // self.rank.count)
-        parts = list(islice((piece for piece in self._pieces if piece is not None), filled))
+        expected = min(pieces, batch_size // self.rank.count)
+        parts = list(islice((piece for piece in self._pieces if piece is not None), expected))
         for error in (part for part in parts if isinstance(part, Exception)):
             raise error
-        return _joined(parts, self.rank.device)
+        return _concatenated(parts, self.rank.device)
 
     def _load(self, pieces: int) -> Iterator[Any]:
         loadable, requests = _Pieces(self.inputs), self._requests(self.position, pieces)
@@ -163,9 +163,9 @@ class BatchStream:
 
 
 def worker_options(workers: int, device: torch.device, **others: Any) -> dict[str, Any]:
-    """A `DataLoader`'s arguments for so many workers."""
+    """A `DataLoader`'s arguments for this number of workers."""
     return others | {
-        "generator": torch.Generator(),  # so that starting a pass draws nothing from the global one
+        "generator": torch.Generator(),  # so that starting an epoch draws nothing from the global one
         "num_workers": workers,
         "pin_memory": bool(workers) and device.type == "cuda",
         # Outside a Trainer nothing ends the workers but the SIGTERM that Python sends them at exit.
@@ -175,16 +175,16 @@ def worker_options(workers: int, device: torch.device, **others: Any) -> dict[st
     }
 
 
-def _joined(parts: Sequence[Any], device: torch.device) -> Any:
+def _concatenated(parts: Sequence[Any], device: torch.device) -> Any:
     """One batch from its pieces, which are tensors, or lists or dictionaries of them."""
     if isinstance(first := parts[0], Tensor):
         moved = [part.to(device, non_blocking=device.type == "cuda") for part in parts]
         return torch.cat(moved) if len(moved) > 1 else moved[0]
     if isinstance(first, Mapping):
-        return {key: _joined([part[key] for part in parts], device) for key in first}
+        return {key: _concatenated([part[key] for part in parts], device) for key in first}
     if isinstance(first[0], str):
         return [text for part in parts for text in part]
-    return [_joined(column, device) for column in zip(*parts, strict=True)]
+    return [_concatenated(column, device) for column in zip(*parts, strict=True)]
 
 
 def _leave_signals_to_parent(worker: int) -> None:

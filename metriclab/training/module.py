@@ -17,7 +17,7 @@ from metriclab.evaluation import Evaluator
 from metriclab.losses import as_loss
 from metriclab.mining import Batch, CrossBatchMemory, as_miner
 from metriclab.mining.distance import Distance
-from metriclab.mining.geometry import widen
+from metriclab.mining.geometry import at_least_float32
 from metriclab.range_checks import require_count, require_positive
 from metriclab.training.distributed import Rank
 from metriclab.training.evaluation_loop import HeldOutEmbeddings
@@ -120,17 +120,17 @@ class MetricModule(LightningModule):
             )
         if not self.trainer.training:  # held-out rows must reach neither the memory nor the sampler
             return self.loss.score(Batch(embeddings, labels, distance=self.distance), self.miner).total
-        if rows is None and (own := self.rows) is not None and len(labels) % len(own) == 0:
-            rows = own.repeat(len(labels) // len(own))
+        if rows is None and (local := self.rows) is not None and len(labels) % len(local) == 0:
+            rows = local.repeat(len(labels) // len(local))
         self.last_batch = batch = self._global_batch(embeddings, labels, rows)
         if stream := self._stream:
             stream.observe(batch.rows, batch.embeddings)
         score = self.loss.score(batch, self.miner)
         if is_logged(self.trainer, self.global_step + 1):
-            rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            values = score.parts | batch.diagnostics() | {"lr": rate}
+            lr = self.trainer.optimizers[0].param_groups[0]["lr"]
+            values = score.parts | batch.diagnostics() | {"lr": lr}
             self.diagnostics = {f"train/{name}": value for name, value in values.items()}
-            if self.trainer.loggers:  # each value takes Lightning a tenth of a small model's step
+            if self.trainer.loggers:  # logging one value costs a tenth of a small model's step
                 self.log_dict(self.diagnostics)
         if not getattr(self.trainer.model, "find_unused_parameters", True):  # DDP waits for every gradient
             return score.total + sum(weight.flatten()[:0].sum() for weight in self._trainable())
@@ -171,7 +171,7 @@ class MetricModule(LightningModule):
             return optimizer
         scheduler = self.make_scheduler(optimizer)
         schedule = {"scheduler": scheduler, "interval": "step"}
-        if isinstance(scheduler, ReduceLROnPlateau):  # Lightning saves it, but cannot time it by validations
+        if isinstance(scheduler, ReduceLROnPlateau):  # Lightning saves it, but `_Hooks` steps it
             self._plateau = scheduler
             schedule |= {"monitor": "val/map@r", "frequency": sys.maxsize}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
@@ -187,7 +187,7 @@ class MetricModule(LightningModule):
     def _global_batch(self, embeddings: Tensor, labels: Tensor, rows: Tensor | None) -> Batch:
         rows = None if rows is None else rows.to(self.device, non_blocking=self.on_gpu)
         if self.trainer.world_size > 1:
-            embeddings, labels = self._gathered(widen(embeddings)), self._gathered(labels)
+            embeddings, labels = self._gathered(at_least_float32(embeddings)), self._gathered(labels)
             rows = None if rows is None else self._gathered(rows)
         if self.memory is None:
             return Batch(embeddings, labels, rows=rows, step=self.global_step, distance=self.distance)
@@ -195,8 +195,8 @@ class MetricModule(LightningModule):
             rows = self.memory.seen + torch.arange(len(labels), device=self.device)
         return self.memory(embeddings, labels, rows, step=self.global_step, distance=self.distance)
 
-    def _gathered(self, own: Tensor) -> Tensor:
-        return self.all_gather(own, sync_grads=own.requires_grad).flatten(0, 1)  # type: ignore[union-attr]
+    def _gathered(self, local: Tensor) -> Tensor:
+        return self.all_gather(local, sync_grads=local.requires_grad).flatten(0, 1)  # type: ignore[union-attr]
 
     def _log_scores(self, part: str, evaluate: Callable[..., dict[str, Any]], loader: Any) -> None:
         self.scores = self.held_out.score(self.trainer, loader, evaluate, self.distance)
@@ -205,7 +205,7 @@ class MetricModule(LightningModule):
 
 
 class _Hooks(Callback):
-    """What the module does between steps. As its own hooks, a subclass's would replace them."""
+    """What the module does between steps. It is a callback so that a subclass's hooks cannot replace it."""
 
     is_first_batch = True
 

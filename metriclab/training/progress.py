@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from metriclab.console import progress_bar, say
-from metriclab.training.steps import AfterStep, is_milestone
+from metriclab.training.steps import AfterStep, validates_after
 
 
 class Progress(AfterStep):
@@ -16,14 +16,16 @@ class Progress(AfterStep):
         self.open = ExitStack()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.began, self.first = time.monotonic(), trainer.global_step
-        self.show = self.open.enter_context(progress_bar("Training", self.first))
+        self.start_time, self.first_step = time.monotonic(), trainer.global_step
+        self.show = self.open.enter_context(progress_bar("Training", self.first_step))
 
     def after_step(self, trainer: Trainer, module: Any, validated: bool) -> None:
         step, steps = trainer.global_step, trainer.max_steps
         self.show(step, steps)
-        if validated or is_milestone(trainer, step):
-            left = round((time.monotonic() - self.began) / max(step - self.first, 1) * (steps - step))
+        if validated or validates_after(trainer, step):
+            left = round(
+                (time.monotonic() - self.start_time) / max(step - self.first_step, 1) * (steps - step)
+            )
             loss = f"  loss {trainer.callback_metrics.get('train/loss', float('nan')):.4f}"
             score = f"  validation MAP@R {100 * module.scores['map@r']:.1f}" if validated else ""
             say(f"step {step:>{len(str(steps))}}/{steps}{loss}{score}  {timedelta(seconds=left)} left")

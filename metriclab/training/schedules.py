@@ -11,14 +11,18 @@ from metriclab.range_checks import require_count, require_positive
 
 def cosine(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> LambdaLR:
     """Warm up for the fraction `warmup` of `total_steps`, then fall to zero along half a cosine."""
-    warm = math.ceil(warmup * total_steps)
-    rest = max(total_steps - warm, 1)
-    return _warmed(optimizer, warm, lambda step: (1 + math.cos(math.pi * (step - warm) / rest)) / 2)
+    warmup_steps = math.ceil(warmup * total_steps)
+    decay_steps = max(total_steps - warmup_steps, 1)
+    return _with_warmup(
+        optimizer,
+        warmup_steps,
+        lambda step: (1 + math.cos(math.pi * (step - warmup_steps) / decay_steps)) / 2,
+    )
 
 
 def constant(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> LambdaLR:
     """Warm up for the fraction `warmup` of `total_steps`, then stay."""
-    return _warmed(optimizer, math.ceil(warmup * total_steps), lambda step: 1.0)
+    return _with_warmup(optimizer, math.ceil(warmup * total_steps), lambda step: 1.0)
 
 
 def step_decay(
@@ -26,7 +30,7 @@ def step_decay(
 ) -> LambdaLR:
     """Warm up for the fraction `warmup` of `total_steps`, and multiply by `gamma` every `step_size` steps."""
     size, factor = require_count("scheduler.step_size", step_size), require_positive("scheduler.gamma", gamma)
-    return _warmed(optimizer, math.ceil(warmup * total_steps), lambda step: factor ** (step // size))
+    return _with_warmup(optimizer, math.ceil(warmup * total_steps), lambda step: factor ** (step // size))
 
 
 def epoch_decay(
@@ -42,5 +46,7 @@ def epoch_decay(
     return step_decay(optimizer, total_steps, size, gamma, warmup)
 
 
-def _warmed(optimizer: Optimizer, warm: int, factor: Callable[[int], float]) -> LambdaLR:
-    return LambdaLR(optimizer, lambda step: (step + 1) / (warm + 1) if step < warm else factor(step))
+def _with_warmup(optimizer: Optimizer, warmup_steps: int, factor: Callable[[int], float]) -> LambdaLR:
+    return LambdaLR(
+        optimizer, lambda step: (step + 1) / (warmup_steps + 1) if step < warmup_steps else factor(step)
+    )

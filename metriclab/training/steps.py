@@ -5,7 +5,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 
 
-def is_milestone(trainer: Trainer, step: int) -> bool:
+def validates_after(trainer: Trainer, step: int) -> bool:
     """Whether `step` is the last, or one after which a Trainer that counts steps validates."""
     batches, interval = step * trainer.accumulate_grad_batches, trainer.val_check_interval
     by_steps = trainer.check_val_every_n_epoch is None and isinstance(interval, int)
@@ -13,9 +13,9 @@ def is_milestone(trainer: Trainer, step: int) -> bool:
 
 
 def is_logged(trainer: Trainer, step: int) -> bool:
-    """Logging takes as long as a small model's step, so it is done only when somebody will look."""
+    """Whether `step` is logged. Logging takes as long as a small model's step, so most steps skip it."""
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return (every and step % every == 0) or is_milestone(trainer, step)
+    return (every and step % every == 0) or validates_after(trainer, step)
 
 
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:
@@ -32,7 +32,7 @@ class AfterStep(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        validates = is_milestone(trainer, trainer.global_step) and trainer.enable_validation
+        validates = validates_after(trainer, trainer.global_step) and trainer.enable_validation
         if ends_step(trainer, batch_idx) and not validates:
             self.after_step(trainer, module, validated=False)
 

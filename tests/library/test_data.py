@@ -117,7 +117,7 @@ class Growing:
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-def test_a_sampler_of_ones_own(workers):
+def test_a_custom_sampler(workers):
     fitted(
         module_of(), data_of(sampler=Growing, val=None, num_workers=workers), record := Record(), max_steps=3
     )

@@ -43,7 +43,7 @@ def test_methods_learn(method, mined):
     assert not any(weight.equal(before) for weight, before in start.items())
 
 
-def test_the_losss_weights_can_have_their_own_rate():
+def test_the_losss_weights_can_have_their_own_learning_rate():
     module = module_of(loss="ProxyAnchorLoss", optimizer=partial(torch.optim.Adam, lr=1e-4), loss_lr=0.1)
     before = [weight.clone() for weight in module.parameters()]
     after = fitted(module, max_steps=1).parameters()
@@ -78,7 +78,7 @@ def test_chunks_give_the_whole_batchs_gradient(loss):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_chunks_go_with_miners_memories_and_foreign_losses(method):
+def test_chunks_go_with_miners_memories_and_third_party_losses(method):
     def run(size):
         torch.manual_seed(0)
         module = module_of(optimizer=partial(SGD, lr=0.01), chunk_size=size, **METHODS[method]())

@@ -68,7 +68,7 @@ def test_a_callback_sees_a_new_loss_after_each_epoch():
     assert len({float(value) for value in kept.best_k_models.values()}) == 3
 
 
-def test_a_logger_gets_the_loss_the_rate_and_the_scores():
+def test_a_logger_gets_the_loss_the_learning_rate_and_the_scores():
     logger, module = CSVLogger("logs"), module_of(scheduler=partial(StepLR, step_size=4))
     fitted(module, None, LearningRateMonitor(), logger=logger, log_every_n_steps=2, max_steps=12)
     rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
@@ -122,7 +122,7 @@ def test_a_plateau_needs_validation():
 
 
 def test_a_plateau_that_a_subclass_configures_is_left_to_lightning():
-    class Own(MetricModule):
+    class Custom(MetricModule):
         def configure_optimizers(self):
             optimizer = SGD(self.parameters())
             schedule = {"scheduler": ReduceLROnPlateau(optimizer), "monitor": "val/queries"}
@@ -131,7 +131,7 @@ def test_a_plateau_that_a_subclass_configures_is_left_to_lightning():
         def on_validation_epoch_end(self):
             self.log("val/queries", float(self.scores.get("queries", 0)))
 
-    assert fitted(module_of(kind=Own), max_steps=12).lr_schedulers().best == 96
+    assert fitted(module_of(kind=Custom), max_steps=12).lr_schedulers().best == 96
 
 
 def test_validate_test_and_predict_need_no_fit():
@@ -210,7 +210,7 @@ def test_each_batch_norm_keeps_its_mode(sampler):
 def test_no_hook_needs_super():
     own = [name for name in dir(MetricModule) if name.startswith("on_") and "batch_transfer" not in name]
     hooks = {name: lambda *args, **kwargs: None for name in own if name != "on_gpu" and "_model_" not in name}
-    kind = type("Own", (MetricModule,), hooks | {"setup": hooks["on_fit_start"]})
+    kind = type("Custom", (MetricModule,), hooks | {"setup": hooks["on_fit_start"]})
     records = Record(), Record()
     data = partial(data_of, sampler=StochasticClassSampler)
     module, usual = fitted(module_of(kind=kind), data(), records[0]), fitted(module_of(), data(), records[1])
@@ -222,42 +222,42 @@ def test_no_hook_needs_super():
 def test_a_subclass_may_have_callbacks_of_its_own():
     record = Record()
 
-    class Own(MetricModule):
+    class Custom(MetricModule):
         def configure_callbacks(self):
             return [record]
 
-    fitted(module_of(kind=Own), num_sanity_val_steps=0)
+    fitted(module_of(kind=Custom), num_sanity_val_steps=0)
     assert list(record.scores) == [6, 8]
 
 
 @pytest.mark.parametrize("logs", [False, True])
-def test_the_logged_loss_is_what_an_own_step_returns(logs):
-    class Own(MetricModule):
+def test_the_logged_loss_is_what_a_custom_step_returns(logs):
+    class Custom(MetricModule):
         def training_step(self, batch, batch_idx):
             self.total = super().training_step(batch, batch_idx) + 100
             if logs:
                 self.log("train/loss", self.total)
             return self.total
 
-    module = fitted(module_of(kind=Own), accumulate_grad_batches=2)
+    module = fitted(module_of(kind=Custom), accumulate_grad_batches=2)
     assert module.trainer.callback_metrics["train/loss"] == module.total
 
 
 def test_a_step_need_not_call_metric_loss():
-    class Own(MetricModule):
+    class Custom(MetricModule):
         def training_step(self, batch, batch_idx):
             return self.loss(self(batch[0]), batch[1])
 
-    assert_same(fitted(module_of(kind=Own)), fitted(module_of()))
+    assert_same(fitted(module_of(kind=Custom)), fitted(module_of()))
 
 
 def test_a_validation_loss_leaks_nothing_into_training():
-    class Own(MetricModule):
+    class Custom(MetricModule):
         def validation_step(self, batch, batch_idx):
             self.log("val/loss", self.metric_loss(self(batch[0]), batch[1]))
             super().validation_step(batch, batch_idx)
 
     data = partial(data_of, sampler=partial(StochasticClassSampler, features="bank"), val=points(seed=1))
-    module = fitted(module_of(kind=Own, memory=32), data())
+    module = fitted(module_of(kind=Custom, memory=32), data())
     assert_same(module, fitted(module_of(memory=32), data()))
     assert module.trainer.callback_metrics["val/loss"] > 0

@@ -155,7 +155,7 @@ def test_a_miner_that_cannot_be_used_is_refused(loss):
         loss(*sample(0), miner=mining.SemiHardMiner())
 
 
-def test_a_foreign_loss_runs_in_float32_and_keeps_its_parameters():
+def test_a_third_party_loss_runs_in_float32_and_keeps_its_parameters():
     theirs = peer.SoftTripleLoss(5, 4)
     loss, (embeddings, labels) = losses.as_loss(theirs), sample(0)
     with torch.autocast("cpu", torch.bfloat16):
@@ -164,7 +164,7 @@ def test_a_foreign_loss_runs_in_float32_and_keeps_its_parameters():
     assert [p.dtype for p in loss.parameters()] == [torch.float32]
 
 
-def test_a_foreign_loss_with_a_miner_argument_gets_the_miner():
+def test_a_third_party_loss_with_a_miner_argument_gets_the_miner():
     class Doubled(nn.Module):
         def forward(self, embeddings, labels, miner=None):
             return 2 * losses.WeightedTripletLoss()(embeddings, labels, miner)

@@ -10,7 +10,7 @@ from pytorch_metric_learning import losses as peer
 from pytorch_metric_learning import miners as peer_miners
 
 from metriclab import losses, mining
-from tests.mining.reference import CLASSES, DIM, EXACT_MINERS, Loops, layouts, past_for, sample
+from tests.mining.reference import CLASSES, DIM, EXACT_MINERS, Loops, layouts, memory_for, sample
 
 
 def mean(terms):
@@ -116,10 +116,10 @@ def assert_same(found, wanted, found_inputs, wanted_inputs=None, tolerance=1e-9)
 def test_pair_losses_match_loops(loss, definition, miner):
     for seed in range(4):
         embeddings, labels = sample(seed, size=10)
-        past = past_for(seed, labels) if seed >= 2 else None
-        wanted = definition(loss, Loops(embeddings.requires_grad_(), labels, past), miner)
+        memory = memory_for(seed, labels) if seed >= 2 else None
+        wanted = definition(loss, Loops(embeddings.requires_grad_(), labels, memory), miner)
         for _ in layouts():
-            found = loss.score(mining.Batch(embeddings, labels, past), miner).total
+            found = loss.score(mining.Batch(embeddings, labels, memory), miner).total
             assert_same(found, wanted, [embeddings, *loss.parameters()])
 
 

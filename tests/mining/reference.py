@@ -55,13 +55,13 @@ def sample(seed, size=13):
 class Loops:
     """Cosines, distances and each anchor's positives and negatives, by their definitions."""
 
-    def __init__(self, embeddings, labels, past=None):
+    def __init__(self, embeddings, labels, memory=None):
         self.unit = references = embeddings / embeddings.norm(dim=1, keepdim=True)
         self.labels = others = labels.tolist()
-        own = {(a, a) for a in range(len(labels))}
-        if past is not None:
-            references, others = torch.cat([self.unit, past.points]), others + past.labels.tolist()
-            own |= {(a, len(labels) + j) for a, j in past.is_own_copy.nonzero().tolist()}
+        same_sample = {(a, a) for a in range(len(labels))}
+        if memory is not None:
+            references, others = torch.cat([self.unit, memory.points]), others + memory.labels.tolist()
+            same_sample |= {(a, len(labels) + j) for a, j in memory.is_same_sample.nonzero().tolist()}
         self.references = references
         differences = self.unit[:, None] - references
         self.s, self.d, self.d2 = (
@@ -70,7 +70,7 @@ class Loops:
             differences.square().sum(2),
         )
         self.positives = [
-            [j for j, other in enumerate(others) if other == label and (a, j) not in own]
+            [j for j, other in enumerate(others) if other == label and (a, j) not in same_sample]
             for a, label in enumerate(self.labels)
         ]
         self.negatives = [[j for j, other in enumerate(others) if other != label] for label in self.labels]
@@ -100,13 +100,15 @@ class Loops:
         return near, far, triplets
 
 
-def past_for(seed, labels):
+def memory_for(seed, labels):
     """Nine earlier embeddings, the first of them an older copy of the batch's first image."""
     embeddings, classes = sample(seed + 100, 9)
     classes[0] = labels[0]
-    is_own_copy = torch.zeros(len(labels), 9, dtype=torch.bool)
-    is_own_copy[0, 0] = True
-    return batch_module.Past(embeddings / embeddings.norm(dim=1, keepdim=True), classes, is_own_copy)
+    is_same_sample = torch.zeros(len(labels), 9, dtype=torch.bool)
+    is_same_sample[0, 0] = True
+    return batch_module.MemorySnapshot(
+        embeddings / embeddings.norm(dim=1, keepdim=True), classes, is_same_sample
+    )
 
 
 def config_names(group):

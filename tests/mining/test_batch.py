@@ -91,7 +91,7 @@ def test_malformed_batches_are_refused(embeddings, labels):
 
 
 @pytest.mark.parametrize("size", [3, 10])
-def test_the_memory_holds_the_latest_embeddings_and_no_own_copies(size):
+def test_the_memory_holds_the_latest_embeddings_and_no_older_copy_of_an_anchor(size):
     torch.manual_seed(0)
     memory, earlier = CrossBatchMemory(size, 6), []
     for _ in range(6):

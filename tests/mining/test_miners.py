@@ -8,7 +8,7 @@ from metriclab import mining
 from metriclab.errors import InputError
 from metriclab.mining import Batch
 from tests.mining import reference
-from tests.mining.reference import EXACT_MINERS, Loops, layouts, past_for, sample
+from tests.mining.reference import EXACT_MINERS, Loops, layouts, memory_for, sample
 
 
 def tally(pairs, shape):
@@ -22,8 +22,8 @@ def tally(pairs, shape):
 @pytest.mark.parametrize("seed", range(8))
 def test_pairs_and_triplet_counts_match_loops(miner, seed):
     embeddings, labels = sample(seed)
-    past = past_for(seed, labels) if seed >= 4 else None
-    loops = Loops(embeddings, labels, past)
+    memory = memory_for(seed, labels) if seed >= 4 else None
+    loops = Loops(embeddings, labels, memory)
     near, far, triplets = loops.mine(miner)
     expected = {None: (near, far)}
     for margin, squared in (math.inf, False), (0.0, False), (0.2, False), (1.0, False), (1.0, True):
@@ -33,7 +33,7 @@ def test_pairs_and_triplet_counts_match_loops(miner, seed):
     expected = {key: [tally(side, loops.d.shape) for side in sides] for key, sides in expected.items()}
 
     for layout in layouts():
-        batch = Batch(embeddings, labels, past)
+        batch = Batch(embeddings, labels, memory)
         selection = miner(batch)
         for question, sides in expected.items():
             answer = selection.pairs() if question is None else selection.triplets(*question)

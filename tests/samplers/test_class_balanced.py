@@ -37,7 +37,7 @@ def test_class_sizes_1_3_and_50():
     assert len(set(rows[labels[rows] == 2])) == 48
 
 
-def test_a_lone_image_is_not_repeated_to_fill_a_batch():
+def test_a_singleton_class_is_not_repeated_to_fill_a_batch():
     labels = labels_of([1, 3, 50])
     for step in range(20):
         rows = ClassBalancedSampler(labels, 64, 4, seed=0)(step)

@@ -22,7 +22,7 @@ from tests.training.jobs import (
     training_state,
 )
 
-# Adam would hide a wrong scale of the gradients, and BatchNorm sees only a rank's share of the batch.
+# Adam would hide a wrong scale of the gradients, and BatchNorm sees only a rank's shard of the batch.
 PLAIN = ["optimizer=sgd", "optimizer.lr=0.001", "trainer.max_steps=4", "trainer.val_every=2"]
 FROZEN = ["backbone.freeze_batch_norm=true", "init_from=../start"]
 METHODS = {

@@ -6,7 +6,7 @@ import metriclab
 from metriclab.training import schedules
 
 
-def rates_of(make, steps=10):
+def learning_rates_of(make, steps=10):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     scheduler, rates = make(optimizer), []
     for _ in range(steps):
@@ -17,7 +17,7 @@ def rates_of(make, steps=10):
 
 
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
-def test_backbone_head_and_loss_have_their_own_rates(kind, tmp_path):
+def test_backbone_head_and_loss_have_their_own_learning_rates(kind, tmp_path):
     found = {}
 
     class Look(Callback):
@@ -49,21 +49,21 @@ def test_backbone_head_and_loss_have_their_own_rates(kind, tmp_path):
 
 
 def test_warm_up_then_cosine():
-    rates = rates_of(lambda optimizer: schedules.cosine(optimizer, 10, warmup=0.2))
+    rates = learning_rates_of(lambda optimizer: schedules.cosine(optimizer, 10, warmup=0.2))
     assert rates[:3] == pytest.approx([1 / 3, 2 / 3, 1])
     assert rates[6] == pytest.approx(0.5)
     assert 0 < rates[-1] < 0.05
-    assert rates_of(lambda optimizer: schedules.constant(optimizer, 10, warmup=0)) == [1] * 10
+    assert learning_rates_of(lambda optimizer: schedules.constant(optimizer, 10, warmup=0)) == [1] * 10
 
 
 def test_step_decay_counts_from_the_first_step():
-    rates = rates_of(
+    rates = learning_rates_of(
         lambda optimizer: schedules.step_decay(optimizer, 10, step_size=4, gamma=0.5, warmup=0.1)
     )
     assert rates == [0.5, 1, 1, 1, 0.5, 0.5, 0.5, 0.5, 0.25, 0.25]
 
 
-def test_the_given_rate_reaches_the_head_when_it_alone_trains(train, vectors):
+def test_the_given_learning_rate_reaches_the_head_when_it_alone_trains(train, vectors):
     run = train(*vectors, "optimizer.lr=0.3", "scheduler=none", "trainer.max_steps=1")
     assert run.config()["optimizer"]["head_lr"] == 0.3
     assert run.curves()[-1]["train/lr"] == pytest.approx(0.3)

@@ -9,23 +9,23 @@ from metriclab.errors import InputError
 _INPUT = ("input_size", "crop_pct", "interpolation", "mean", "std")
 
 
-def is_published(name: str) -> bool:
-    """Whether `name` is a place, such as `hf-hub:owner/model`, and not an entry in a library's own list."""
+def is_hub_name(name: str) -> bool:
+    """Whether `name` is a location, such as `hf-hub:owner/model`, and not a name in a library's registry."""
     return name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
 
 
-def read_published(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def read_hub_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """timm's name for the architecture, its options, and the input that the weights were trained on."""
     from timm.models import load_model_config_from_hf
 
-    source, _, place = name.partition(":")
+    source, _, location = name.partition(":")
     try:
         if source == "local-dir":
-            stored = json.loads(Path(place, "config.json").read_bytes())
+            stored = json.loads(Path(location, "config.json").read_bytes())
             config, architecture = stored.get("pretrained_cfg", stored), stored["architecture"]
             options = stored.get("model_args") or {}
         else:
-            config, architecture, options = load_model_config_from_hf(place)
+            config, architecture, options = load_model_config_from_hf(location)
     except KeyError:
         raise InputError(f"{name} is not a timm model: its config.json names no architecture.") from None
     except Exception as error:  # hub clients raise errors of many kinds

@@ -157,7 +157,7 @@ def test_a_peer_miner_sees_the_memory():
     torch.testing.assert_close(run(as_miner(peer_miners.BatchHardMiner())), run(mining.HardestMiner()))
 
 
-def test_own_miners_pass_through_and_a_function_is_a_loss():
+def test_custom_miners_pass_through_and_a_function_is_a_loss():
     for miner in None, mining.HardMiner(), lambda batch: None, as_miner(peer_miners.BatchHardMiner()):
         assert as_miner(miner) is miner
     embeddings, labels = data()

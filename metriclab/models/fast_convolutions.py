@@ -1,4 +1,4 @@
-"""Quicker passes on a CPU in float32, for any network and with no change to it."""
+"""BatchNorm folding and Winograd convolutions on a CPU in float32, with no change to the network."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from metriclab.allocator import keep_small_blocks
 from metriclab.models import winograd
 
-_INFERENCE_PIXELS = 64 * 224**2  # in all; fewer would not repay preparing the filters
-_TRAINING_PIXELS = 32 * 96**2  # in a batch, for which they are prepared anew
+_INFERENCE_PIXELS = 64 * 224**2  # over all inputs; fewer would not repay preparing the filters
+_TRAINING_PIXELS = 32 * 96**2  # in one batch, since training prepares them anew for each
 _PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups, as nn.Conv2d passes them
 
 
@@ -29,12 +29,11 @@ class _Plan:
     def folded(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.scale is None or self.shift is None:
             return weight, bias
-        return weight * self.scale.view(
-            -1, 1, 1, 1
-        ), self.shift if bias is None else self.shift + bias * self.scale
+        shift = self.shift if bias is None else self.shift + bias * self.scale
+        return weight * self.scale.view(-1, 1, 1, 1), shift
 
 
-class Shortcuts(TorchFunctionMode):
+class FastConvolutions(TorchFunctionMode):
     """Inside `with`, BatchNorms are folded into their convolutions, and 3 × 3 ones go by Winograd's method.
 
     For a network in evaluation mode, it is good for as long as the weights stay as they are, and threads may
@@ -43,13 +42,11 @@ class Shortcuts(TorchFunctionMode):
 
     def __init__(self, network: nn.Module, example: Tensor) -> None:
         super().__init__()
-        self._plans: dict[Tensor, _Plan] = {}  # by the convolution's own weight
-        self._ready: dict[Tensor, tuple[Tensor, Tensor | None]] = {}  # the same; folded and transformed
-        self._folded: set[Tensor] = set()  # the running means of the BatchNorms to pass over
-        training, norms = (
-            network.training,
-            (part for part in network.modules() if isinstance(part, nn.BatchNorm2d)),
-        )
+        self._plans: dict[Tensor, _Plan] = {}  # keyed by the convolution's weight
+        self._ready: dict[Tensor, tuple[Tensor, Tensor | None]] = {}  # weights, folded and transformed
+        self._folded: set[Tensor] = set()  # the running means of the BatchNorms to skip
+        training = network.training
+        norms = (part for part in network.modules() if isinstance(part, nn.BatchNorm2d))
         fixed = {norm.running_mean for norm in norms if not training or _is_frozen(norm)}
         with torch.no_grad():
             with _Trace() as trace:
@@ -93,15 +90,15 @@ class Shortcuts(TorchFunctionMode):
         return scale, (0 if offset is None else offset) - mean * scale
 
 
-def shortcuts_for(
+def fast_convolutions_for(
     network: nn.Module, example: Tensor, count: int, dtype: torch.dtype
 ) -> AbstractContextManager:
-    """Shortcuts if they apply, and if `count` inputs like `example`, a batch of one, would repay them."""
+    """`FastConvolutions` if it applies, and if `count` inputs like `example` (a batch of one) repay it."""
     keep_small_blocks()
     if not example.is_cpu or dtype != torch.float32 or example.ndim != 4:
         return nullcontext()
     least = _TRAINING_PIXELS if network.training else _INFERENCE_PIXELS
-    return Shortcuts(network, example) if count * example[0, 0].numel() >= least else nullcontext()
+    return FastConvolutions(network, example) if count * example[0, 0].numel() >= least else nullcontext()
 
 
 def _is_frozen(norm: nn.Module) -> bool:
@@ -109,7 +106,7 @@ def _is_frozen(norm: nn.Module) -> bool:
 
 
 class _Trace(TorchFunctionMode):
-    """Notes the convolutions of one pass, and every call that reads the values of their outputs."""
+    """Records the convolutions of one forward pass, and every call that reads the values of their outputs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -126,7 +123,7 @@ class _Trace(TorchFunctionMode):
                         self.readers[value].append((func, args, kwargs))
         if func is nn.functional.batch_norm:
             self.calls[args[1]] += 1
-        # Some layers compute their filters anew in each pass, and those are no parameters.
+        # Some layers compute their filters anew in each forward pass, and those are not parameters.
         if func is torch.conv2d and not kwargs and len(args) == 7 and isinstance(args[1], nn.Parameter):
             self.calls[args[1]] += 1
             self.convolutions[result] = args

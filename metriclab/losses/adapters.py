@@ -1,4 +1,4 @@
-"""Losses from elsewhere: pytorch-metric-learning's, or a user's plain module or function."""
+"""The adapter for third-party losses: pytorch-metric-learning's, or any plain module or function."""
 
 from collections.abc import Callable
 
@@ -7,15 +7,15 @@ from torch import Tensor
 from metriclab.errors import InputError
 from metriclab.losses.base import Loss, Score
 from metriclab.mining import AllMiner, Batch, Miner
-from metriclab.mining.foreign import ForeignMiner, distance_option, name_of, parameters_of
+from metriclab.mining.adapters import MinerAdapter, distance_option, name_of, parameters_of
 from metriclab.mining.geometry import full_precision
 
 
-class ForeignLoss(Loss):
+class LossAdapter(Loss):
     """Calls `module(embeddings, labels)` in full precision, with autocast off.
 
     The module sees only the batch, never a cross-batch memory. It gets the miner if it has an argument
-    named `miner`, and a foreign miner's indices if it has `indices_tuple`. Otherwise it chooses its own
+    named `miner`, and an adapted miner's indices if it has `indices_tuple`. Otherwise it chooses its own
     pairs, and only the miner that keeps all is accepted.
     """
 
@@ -26,13 +26,13 @@ class ForeignLoss(Loss):
         self.takes_indices = "indices_tuple" in parameters_of(module)
 
     def can_use(self, miner: Miner | None) -> bool:
-        return self.takes_miner or (self.takes_indices and isinstance(miner, ForeignMiner))
+        return self.takes_miner or (self.takes_indices and isinstance(miner, MinerAdapter))
 
     def score(self, batch: Batch, miner: Miner | None = None) -> Score:
         name, options = name_of(self.module), distance_option(self.module, batch)
         if self.takes_miner:
             options["miner"] = miner
-        elif self.takes_indices and isinstance(miner, ForeignMiner):
+        elif self.takes_indices and isinstance(miner, MinerAdapter):
             options["indices_tuple"] = miner.indices(batch)
         elif not (miner is None or isinstance(miner, AllMiner)):
             way_out = "use one of pytorch-metric-learning's" if self.takes_indices else "derive from PairLoss"
@@ -48,4 +48,4 @@ def as_loss(module: Callable[..., Tensor]) -> Loss:
     """`module` itself if it is a `Loss`, or else a `Loss` that calls it with embeddings and labels."""
     if not callable(module) or isinstance(module, type):
         raise InputError(f"A loss must be a function or an instance of a torch.nn.Module, not {module!r}.")
-    return module if isinstance(module, Loss) else ForeignLoss(module)
+    return module if isinstance(module, Loss) else LossAdapter(module)

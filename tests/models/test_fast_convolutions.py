@@ -14,7 +14,7 @@ from torch import nn
 from metriclab.data.transforms import Preprocessing
 from metriclab.models import batches, winograd
 from metriclab.models.backbone import Backbone
-from metriclab.models.shortcuts import Shortcuts
+from metriclab.models.fast_convolutions import FastConvolutions
 
 
 def with_statistics(network):
@@ -32,11 +32,11 @@ def with_statistics(network):
 
 @torch.no_grad()
 def check_same(network, images):
-    expected, shortcuts = network(images), Shortcuts(network, images[:1])
-    with shortcuts:
+    expected, fast = network(images), FastConvolutions(network, images[:1])
+    with fast:
         found = network(images)
     assert (found - expected).norm() < 2e-5 * expected.norm()
-    return shortcuts
+    return fast
 
 
 @pytest.mark.parametrize("tile", [3, 4])
@@ -51,10 +51,10 @@ def test_winograd_equals_the_direct_convolution(tile, shape):
 @pytest.mark.parametrize("name", ["resnet10t", "mobilenetv3_small_050", "test_nfnet", "test_byobnet"])
 def test_real_networks_give_the_same(name):
     network = with_statistics(timm.create_model(name, num_classes=0))
-    shortcuts = check_same(network, torch.rand(3, 3, 48, 48))
+    fast = check_same(network, torch.rand(3, 3, 48, 48))
     if name == "resnet10t":
-        assert len(shortcuts._folded) == sum(isinstance(part, nn.BatchNorm2d) for part in network.modules())
-        assert any(plan.tile for plan in shortcuts._plans.values())
+        assert len(fast._folded) == sum(isinstance(part, nn.BatchNorm2d) for part in network.modules())
+        assert any(plan.tile for plan in fast._plans.values())
 
 
 @pytest.mark.parametrize("tile", [3, 4])
@@ -91,9 +91,9 @@ def test_training_gives_the_same_as_the_weights_change(frozen):
     plain = with_statistics(plain).train()
     norms = [part for part in plain.modules() if isinstance(part, nn.BatchNorm2d)]
     quick, images = deepcopy(plain), torch.rand(4, 3, 64, 64)
-    shortcuts = Shortcuts(quick, images[:1])
-    assert len(shortcuts._folded) == len(norms) * frozen
-    for network, context in (plain, nullcontext()), (quick, shortcuts):
+    fast = FastConvolutions(quick, images[:1])
+    assert len(fast._folded) == len(norms) * frozen
+    for network, context in (plain, nullcontext()), (quick, fast):
         optimizer = torch.optim.SGD(network.parameters(), 0.01)
         for _ in range(3):
             optimizer.zero_grad()
@@ -131,8 +131,8 @@ class Wired(nn.Module):
     ],
 )
 def test_a_batch_norm_is_folded_only_where_that_changes_nothing(wiring, norm, folds):
-    shortcuts = check_same(with_statistics(Wired(wiring, **norm)), torch.rand(2, 32, 8, 8))
-    assert len(shortcuts._folded) == folds
+    fast = check_same(with_statistics(Wired(wiring, **norm)), torch.rand(2, 32, 8, 8))
+    assert len(fast._folded) == folds
 
 
 class Small(nn.Sequential):
@@ -146,7 +146,7 @@ class Small(nn.Sequential):
 
 @pytest.fixture
 def two_threads(monkeypatch):
-    monkeypatch.setattr("metriclab.models.shortcuts._INFERENCE_PIXELS", 0)
+    monkeypatch.setattr("metriclab.models.fast_convolutions._INFERENCE_PIXELS", 0)
     monkeypatch.setattr(batches, "_BATCH_PIXELS", 3 * 17**2)
     before = torch.get_num_threads()
     torch.set_num_threads(2)

@@ -1,4 +1,4 @@
-"""Miners from elsewhere, which return indices as pytorch-metric-learning's do."""
+"""The adapter for third-party miners, which return indices as pytorch-metric-learning's do."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -16,24 +16,26 @@ from metriclab.mining.selection import ChosenPairs, ChosenTriplets, Miner, Selec
 
 
 @dataclass
-class ForeignMiner:
-    """Calls `miner(embeddings, labels)`, with `ref_emb` and `ref_labels` too if the batch has a past."""
+class MinerAdapter:
+    """Calls `miner(embeddings, labels)`, with `ref_emb` and `ref_labels` too if the batch has a memory."""
 
     miner: Callable[..., tuple[Tensor, ...]]
 
     def __call__(self, batch: Batch) -> Selection:
         negatives = batch.negatives
         positives = negatives.weighted(batch.as_matrix(batch.positives))  # a slot for every reference
-        indices = self.indices(batch, with_past=batch.past is not None)
+        indices = self.indices(batch, with_memory=batch.memory is not None)
         if len(indices) == 3:
-            return ChosenTriplets(_listed(positives, *indices[:2]), _listed(negatives, *indices[::2]))
-        return ChosenPairs(_among(positives, *indices[:2]), _among(negatives, *indices[2:]))
+            return ChosenTriplets(
+                _pairs_in_order(positives, *indices[:2]), _pairs_in_order(negatives, *indices[::2])
+            )
+        return ChosenPairs(_chosen_pairs(positives, *indices[:2]), _chosen_pairs(negatives, *indices[2:]))
 
     @torch.no_grad()
-    def indices(self, batch: Batch, with_past: bool = False) -> tuple[Tensor, ...]:
+    def indices(self, batch: Batch, with_memory: bool = False) -> tuple[Tensor, ...]:
         """(anchors, positives, negatives), or (anchors, positives, anchors, negatives)."""
         embeddings, options = batch.embeddings, distance_option(self.miner, batch)
-        if with_past:
+        if with_memory:
             if "ref_emb" not in parameters_of(self.miner):
                 raise InputError(
                     f"{name_of(self.miner)} cannot see the memory. Give it ref_emb and ref_labels arguments."
@@ -47,46 +49,46 @@ class ForeignMiner:
                 f"{name_of(self.miner)} must return the indices (anchors, positives, negatives) "
                 "or (anchors, positives, anchors, negatives)."
             )
-        return tuple(torch.as_tensor(part, dtype=torch.int64, device=embeddings.device) for part in indices)
+        return tuple(torch.as_tensor(each, dtype=torch.int64, device=embeddings.device) for each in indices)
 
 
-def _among(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
+def _chosen_pairs(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
     chosen = torch.zeros_like(pairs.weight)
     chosen[anchors, columns] = 1
     return pairs.keep(chosen)
 
 
-def _listed(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
+def _pairs_in_order(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
     """One slot for each (anchor, column), in their order."""
     counts = anchors.bincount(minlength=len(pairs.weight))
-    filled = torch.arange(max(int(counts.max()), 1), device=counts.device) < counts[:, None]
-    slots = torch.zeros_like(filled, dtype=torch.int64)
-    slots[filled] = columns[anchors.argsort(stable=True)]
-    return pairs.take(slots).keep(filled)
+    occupied = torch.arange(max(int(counts.max()), 1), device=counts.device) < counts[:, None]
+    slots = torch.zeros_like(occupied, dtype=torch.int64)
+    slots[occupied] = columns[anchors.argsort(stable=True)]
+    return pairs.take(slots).keep(occupied)
 
 
-def name_of(part: object) -> str:
-    return getattr(part, "__name__", type(part).__name__)
+def name_of(component: object) -> str:
+    return getattr(component, "__name__", type(component).__name__)
 
 
-def parameters_of(part: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(part.forward if isinstance(part, nn.Module) else part).parameters
+def parameters_of(component: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(component.forward if isinstance(component, nn.Module) else component).parameters
 
 
-def distance_option(part: Any, batch: Batch) -> dict[str, Any]:
+def distance_option(component: Any, batch: Batch) -> dict[str, Any]:
     """The argument that hands a loss or miner the batch's distance, or none if it has that one already."""
     if batch.distance is None:
         return {}
-    if "distance" in parameters_of(part):
+    if "distance" in parameters_of(component):
         return {"distance": batch.distance}
-    own, probe = getattr(part, "distance", None), batch.embeddings.detach()
+    existing, probe = getattr(component, "distance", None), batch.embeddings.detach()
     ends = probe[:4], probe[-4:]
-    if own is batch.distance or (
-        callable(own) and own(*ends).allclose(batch.distance(*ends), atol=1e-5, equal_nan=True)
+    if existing is batch.distance or (
+        callable(existing) and existing(*ends).allclose(batch.distance(*ends), atol=1e-5, equal_nan=True)
     ):
         return {}
     raise InputError(
-        f"{name_of(part)} would ignore the replaced distance. Build it with the same distance, "
+        f"{name_of(component)} would ignore the replaced distance. Build it with the same distance, "
         "or let it take an argument named distance."
     )
 
@@ -105,4 +107,4 @@ def as_miner(miner: Any) -> Miner | None:
     required = [
         p for p in parameters_of(miner).values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL
     ]
-    return ForeignMiner(miner) if len(required) > 1 else miner
+    return MinerAdapter(miner) if len(required) > 1 else miner
