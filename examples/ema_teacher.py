@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import metriclab
 
 
-def neighbour_log_probabilities(embeddings, temperature=0.2):
+def neighbours(embeddings, temperature=0.2):
     """Each row's log-probabilities over the batch."""
     unit = normalize(embeddings.float())
     return (unit @ unit.T / temperature).log_softmax(1)
@@ -22,10 +22,8 @@ class Distilled(metriclab.MetricModule):
 
     def training_step(self, batch, batch_idx):
         images, labels = batch
-        embeddings, target = self(images), neighbour_log_probabilities(self.teacher(images))
-        distillation = kl_div(
-            neighbour_log_probabilities(embeddings), target, reduction="batchmean", log_target=True
-        )
+        embeddings, target = self(images), neighbours(self.teacher(images))
+        distillation = kl_div(neighbours(embeddings), target, reduction="batchmean", log_target=True)
         self.log("train/distillation", distillation)
         return self.metric_loss(embeddings, labels) + 0.5 * distillation
 

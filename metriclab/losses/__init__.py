@@ -1,4 +1,9 @@
-"""Losses, one short file each."""
+"""Losses on pairs and triplets, and losses that score classes.
+
+Every loss is a `torch.nn.Module` that is called as `loss(embeddings, labels, miner=None)`. In the formulas, s
+is the cosine of two embeddings and d their Euclidean distance at unit length, from 0 to 2. An anchor a has
+positives p of its class and negatives n of the other classes.
+"""
 
 from metriclab.losses import caffe
 from metriclab.losses.adapters import as_loss

@@ -26,9 +26,11 @@ class LossAdapter(Loss):
         self.takes_indices = "indices_tuple" in parameters_of(module)
 
     def can_use(self, miner: Miner | None) -> bool:
+        """Tell whether the module has an argument for `miner`, or for its indices."""
         return self.takes_miner or (self.takes_indices and isinstance(miner, MinerAdapter))
 
     def score(self, batch: Batch, miner: Miner | None = None) -> Score:
+        """Call the module on the batch's embeddings and labels, and check that it gives one number."""
         name, options = name_of(self.module), distance_option(self.module, batch)
         if self.takes_miner:
             options["miner"] = miner
@@ -45,7 +47,29 @@ class LossAdapter(Loss):
 
 
 def as_loss(module: Callable[..., Tensor]) -> Loss:
-    """`module` itself if it is a `Loss`, or else a `Loss` that calls it with embeddings and labels."""
+    """Wrap any function of `(embeddings, labels)`, such as a pytorch-metric-learning loss, as a `Loss`.
+
+    It then runs in float32 or float64 with autocast off, and sees only the batch, never a cross-batch memory.
+    It is handed the miner if it has an argument named `miner`, and the indices of a pytorch-metric-learning
+    miner if it has one named `indices_tuple`. `MetricModule` and `metriclab.train` do this wrapping
+    themselves.
+
+    Args:
+        module: A module or function from B × D embeddings and B labels to a tensor that holds one number.
+
+    Returns:
+        `module` itself if it is a `Loss`, or else a `Loss` that calls it.
+
+    Raises:
+        InputError: If `module` is a class, or cannot be called.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import as_loss
+        >>> loss = as_loss(lambda embeddings, labels: embeddings.square().mean())
+        >>> loss(torch.ones(4, 8, dtype=torch.bfloat16), torch.arange(4))
+        tensor(1.)
+    """
     if not callable(module) or isinstance(module, type):
         raise InputError(f"A loss must be a function or an instance of a torch.nn.Module, not {module!r}.")
     return module if isinstance(module, Loss) else LossAdapter(module)

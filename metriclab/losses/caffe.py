@@ -22,7 +22,28 @@ SMALLEST_PROBABILITY = 1e-20
 
 
 def multinomial_logistic_loss(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """Σ −log max(p_y, 1e-20) / N, for N × C probabilities and N labels."""
+    """Compute Caffe's MultinomialLogisticLoss, the negative log-likelihood of given probabilities.
+
+        loss = Σ −log max(p_y, 1e-20) / N
+
+    The floor does not cut the gradient. If you have logits, `softmax_loss` is more stable.
+
+    Args:
+        probabilities: N × C. Further axes are flattened into the second.
+        labels: N class numbers from 0 to C − 1.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match or, on a CPU, a label is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> caffe.multinomial_logistic_loss(torch.tensor([[0.5, 0.5]]), torch.tensor([0]))
+        tensor(0.6931)
+    """
     probabilities = _flattened(probabilities)
     labels, _ = _class_indices(probabilities, labels)
     return -_floor(probabilities.gather(1, labels[:, None]), SMALLEST_PROBABILITY).log().mean()
@@ -31,7 +52,30 @@ def multinomial_logistic_loss(probabilities: Tensor, labels: Tensor) -> Tensor:
 def softmax_loss(
     logits: Tensor, labels: Tensor, ignore_label: int | None = None, normalization: Normalization = "VALID"
 ) -> Tensor:
-    """Σ −log softmax(logits)_y, for N × C × … logits and N × … labels."""
+    """Compute Caffe's SoftmaxWithLoss, the cross-entropy of logits.
+
+        loss = Σ −log softmax(logits)_y, divided as `normalization` says
+
+    Args:
+        logits: N × C, or N × C × … for a label at each position.
+        labels: N, or N × …, class numbers from 0 to C − 1.
+        ignore_label: Positions with this label add nothing. Defaults to None.
+        normalization: "FULL" divides by all positions, "VALID" by those not ignored, "BATCH_SIZE" by N, and
+            "NONE" by 1. Defaults to "VALID".
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match, `normalization` is unknown or, on a CPU, a label is out of
+            range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> caffe.softmax_loss(torch.zeros(2, 4), torch.tensor([3, 255]), ignore_label=255)
+        tensor(1.3863)
+    """
     labels, valid = _class_indices(logits, labels, ignore_label)
     return _normalize(
         F.cross_entropy(at_least_float32(logits), labels, reduction="none"), valid, normalization
@@ -45,7 +89,31 @@ def infogain_loss(
     ignore_label: int | None = None,
     normalization: Normalization = "VALID",
 ) -> Tensor:
-    """Σ −Σ_k H[y,k] · log max(softmax(logits)_k, 1e-20), for N × C × … logits and a C × C matrix H."""
+    """Compute Caffe's InfogainLoss, a cross-entropy whose targets are rows of a matrix.
+
+        loss = Σ −Σ_k H[y,k] · log max(softmax(logits)_k, 1e-20), divided as `normalization` says
+
+    Args:
+        logits: N × C, or N × C × … for a label at each position.
+        labels: N, or N × …, class numbers from 0 to C − 1.
+        H: C × C. Row y holds the weights for a sample of class y. The identity gives `softmax_loss`.
+        ignore_label: Positions with this label add nothing. Defaults to None.
+        normalization: "FULL" divides by all positions, "VALID" by those not ignored, "BATCH_SIZE" by N, and
+            "NONE" by 1. Defaults to "VALID".
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match, `normalization` is unknown or, on a CPU, a label is out of
+            range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> caffe.infogain_loss(torch.zeros(2, 4), torch.tensor([0, 3]), torch.eye(4))
+        tensor(1.3863)
+    """
     labels, valid = _class_indices(logits, labels, ignore_label)
     classes = logits.shape[1]
     gains = _require_shape("H", torch.as_tensor(H, device=logits.device), (classes, classes))[labels]
@@ -58,7 +126,29 @@ def sigmoid_cross_entropy_loss(
     ignore_label: int | None = None,
     normalization: Normalization = "BATCH_SIZE",
 ) -> Tensor:
-    """Σ max(x, 0) − x·t + log(1 + exp(−|x|)), for logits x and as many targets t from 0 to 1."""
+    """Compute Caffe's SigmoidCrossEntropyLoss, a binary cross-entropy for each logit.
+
+        loss = Σ max(x, 0) − x·t + log(1 + exp(−|x|)), divided as `normalization` says
+
+    Args:
+        logits: The values x, of shape N × ….
+        targets: The values t from 0 to 1, in the same shape.
+        ignore_label: Targets that equal this, once cast to integers, add nothing. Defaults to None.
+        normalization: "FULL" divides by all positions, "VALID" by those not ignored, "BATCH_SIZE" by N, and
+            "NONE" by 1. Defaults to "BATCH_SIZE".
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match, or `normalization` is unknown.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> caffe.sigmoid_cross_entropy_loss(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))
+        tensor(1.3863)
+    """
     logits = at_least_float32(logits)
     targets = _require_shape("targets", targets, logits.shape).to(logits.dtype)
     losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
@@ -67,7 +157,27 @@ def sigmoid_cross_entropy_loss(
 
 
 def hinge_loss(scores: Tensor, labels: Tensor, norm: Norm = "L1") -> Tensor:
-    """Σ_k max(0, 1 − s_k · score_k) / N, with s = +1 at the label and −1 elsewhere; L2 squares each term."""
+    """Compute Caffe's HingeLoss, with each class against all others.
+
+        loss = Σ max(0, 1 − t · score) / N, with t = +1 at the label and −1 elsewhere
+
+    Args:
+        scores: N × C. Further axes are flattened into the second.
+        labels: N class numbers from 0 to C − 1.
+        norm: "L1" for the formula above, or "L2" to square each term. Defaults to "L1".
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match, `norm` is unknown or, on a CPU, a label is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> caffe.hinge_loss(torch.tensor([[2.0, -0.5]]), torch.tensor([0]))
+        tensor(0.5000)
+    """
     require_choice("norm", norm, get_args(Norm))
     scores = _flattened(scores)
     labels, _ = _class_indices(scores, labels)
@@ -77,17 +187,57 @@ def hinge_loss(scores: Tensor, labels: Tensor, norm: Norm = "L1") -> Tensor:
 
 
 def euclidean_loss(a: Tensor, b: Tensor) -> Tensor:
-    """Σ ½‖a − b‖² / N."""
+    """Compute Caffe's EuclideanLoss, half of the mean squared distance between paired rows.
+
+        loss = Σ ½‖a − b‖² / N
+
+    Args:
+        a: N × D. Further axes are flattened into the second.
+        b: N × D, likewise.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> caffe.euclidean_loss(torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2))
+        tensor(12.5000)
+    """
     return _difference(a, b).square().sum() / (2 * len(a))
 
 
 def contrastive_loss(
     a: Tensor, b: Tensor, similar: Tensor, margin: float = 1.0, legacy_version: bool = False
 ) -> Tensor:
-    """Σ ½[y·d² + (1 − y)·max(margin − d, 0)²] / N, with d = ‖a − b‖ and y = 1 for a similar pair.
+    """Compute Caffe's ContrastiveLoss on explicit pairs, as from a Siamese network.
 
-    `legacy_version` has max(margin − d², 0) as the second term. The gradient is exact, where Caffe
-    divides by d + 1e-4.
+        loss = Σ ½ (y · d² + (1 − y) · max(margin − d, 0)²) / N, with d = ‖a − b‖
+
+    The rows are not normalised. The gradient is exact, where Caffe divides by d + 1e-4.
+
+    Args:
+        a: N × D, the first member of each pair.
+        b: N × D, the second member.
+        similar: N values y, which are 0 for a dissimilar pair. Any other value counts as 1.
+        margin: The distance up to which dissimilar pairs are pushed apart, at least 0. Defaults to 1.0.
+        legacy_version: Whether the second term has max(margin − d², 0) instead. Defaults to False.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        InputError: If the shapes do not match, or `margin` is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import caffe
+        >>> a, b = torch.tensor([[0.3, 0.4]]), torch.zeros(1, 2)
+        >>> caffe.contrastive_loss(a, b, similar=torch.tensor([0]))
+        tensor(0.1250)
     """
     distance = torch.linalg.vector_norm(_difference(a, b), dim=1)
     apart = dissimilar_cost(distance, require_within("margin", margin), legacy_version)

@@ -12,11 +12,24 @@ from metriclab.mining.check import checking, edge_case_batches, expect, with_mem
 
 
 def check_loss(loss: nn.Module, embedding_dim: int = 8, num_classes: int = 4) -> None:
-    """Raise InputError unless `loss` keeps its contract on ordinary and degenerate batches.
+    """Test a loss on ordinary and degenerate batches, before you train with it.
 
-    Its value and gradients must be finite, its gradient must lead downhill, autocast must change
-    nothing, and a NaN must show. A loss with `proxies` is tried at their size; for any other, give
-    the sizes that it needs. The check works on a copy, on the CPU.
+    The batches include duplicates, no positives, no negatives, 16-bit embeddings and a memory. The value and
+    the gradients must be finite, a step against the gradient must lower the value, autocast must change
+    nothing, and a NaN in the embeddings must show in the value. The check works on a copy, on the CPU.
+
+    Args:
+        loss: A `Loss`, or anything that `as_loss` takes.
+        embedding_dim: The width of the embeddings to try. A loss with `proxies` is tried at their size
+            instead. Defaults to 8.
+        num_classes: The labels are below this number, or below the number of `proxies`. Defaults to 4.
+
+    Raises:
+        InputError: If the loss fails. The message names the case and the cause.
+
+    Examples:
+        >>> from metriclab.losses import SupConLoss, check_loss
+        >>> check_loss(SupConLoss())
     """
     original = as_loss(deepcopy(loss)).cpu()
     if original.proxies is not None:

@@ -6,11 +6,34 @@ from metriclab.range_checks import require_count, require_within
 
 
 class LMNNLoss(PairLoss):
-    """(1 − mu) · pull + mu · push (Weinberger and Saul, 2009).
+    """The large-margin nearest neighbour loss, within a batch (Weinberger and Saul, 2009).
 
-    An anchor's targets are its `k` nearest positives, with ties to the lower row. The pull is the mean
-    d² to them. The push is the mean of margin + d²(a,target) − d²(a,n) over the triplets where that is
-    above 0. A miner chooses among these triplets, and leaves the pull alone.
+        pull = mean of d²(a,t)
+        push = mean of margin + d²(a,t) − d²(a,n), over the triplets where that is above 0
+        loss = (1 − mu) · pull + mu · push
+
+    An anchor's targets t are its `k` nearest positives, with ties to the lower row. A miner chooses among the
+    push's triplets, and leaves the pull alone. Use it when a class may form several clusters, since only near
+    positives are pulled together.
+
+    `loss(embeddings, labels, miner=None)` takes B × D embeddings and B integer labels, and returns a scalar.
+    It logs `pull`, `push` and `active_triplets`.
+
+    Args:
+        k: The number of target neighbours, at least 1. Defaults to 3.
+        mu: The weight of the push, from 0 to 1. At 0.5 the pull collapses a deep network. Defaults to 0.98.
+        margin: The margin between squared distances, at least 0. Defaults to 0.3.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import LMNNLoss
+        >>> embeddings = torch.tensor([[1.0, 0.0], [0.6, 0.8], [0.8, 0.6], [0.0, 1.0]])
+        >>> labels = torch.tensor([0, 0, 1, 1])
+        >>> LMNNLoss(k=1)(embeddings, labels)
+        tensor(0.8065)
     """
 
     def __init__(self, k: int = 3, mu: float = 0.98, margin: float = 0.3) -> None:
@@ -20,6 +43,7 @@ class LMNNLoss(PairLoss):
         self.margin = require_within("margin", margin)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
+        """Compute the loss on what `miner` chooses from `batch`."""
         nearest_first = batch.positives.sort_key().argsort(dim=1, descending=True, stable=True)
         targets = batch.positives.take(nearest_first[:, : self.k])
         pull = targets.mean(targets.squared_distance)

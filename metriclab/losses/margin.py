@@ -9,10 +9,32 @@ from metriclab.range_checks import require_within
 
 
 class MarginLoss(PairLoss):
-    """Keeps positives `margin` inside a boundary `beta`, and negatives as far outside (Wu et al., 2017).
+    """The margin loss, which keeps positives inside a boundary and negatives outside (Wu et al., 2017).
 
-    Each triplet adds max(0, d(a,p) − beta + margin) + max(0, beta − d(a,n) + margin), and the sum is
-    divided by the number of these terms that are above 0. With `learn_beta`, beta is a parameter.
+        loss = Σ max(0, d(a,p) − beta + margin) + max(0, beta − d(a,n) + margin), over triplets,
+               divided by the number of terms that are above 0
+
+    d is the distance between unit-length embeddings. Use it with `DistanceWeightedMiner`. Unlike the
+    contrastive loss, it stops pulling a positive once that is near enough.
+
+    `loss(embeddings, labels, miner=None)` takes B × D embeddings and B integer labels, and returns a scalar.
+    It logs `pull`, `push` and `active_pairs`.
+
+    Args:
+        margin: How far from the boundary each pair must be, at least 0. Defaults to 0.3.
+        beta: The boundary between positive and negative distances, at least 0. Defaults to 1.2.
+        learn_beta: Whether `beta` is a parameter, one for all classes. Defaults to False.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import MarginLoss
+        >>> embeddings = torch.tensor([[1.0, 0.0], [0.6, 0.8], [0.8, 0.6], [0.0, 1.0]])
+        >>> labels = torch.tensor([0, 0, 1, 1])
+        >>> MarginLoss(margin=0.2)(embeddings, labels)
+        tensor(0.8841)
     """
 
     def __init__(self, margin: float = 0.3, beta: float = 1.2, learn_beta: bool = False) -> None:
@@ -22,6 +44,7 @@ class MarginLoss(PairLoss):
         self.beta = nn.Parameter(torch.tensor(beta)) if learn_beta else beta
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
+        """Compute the loss on what `miner` chooses from `batch`."""
         positives, negatives = miner(batch).triplets()
         too_far = (positives.distance - (self.beta - self.margin)).relu_()
         too_near = (self.beta + self.margin - negatives.distance).relu_()

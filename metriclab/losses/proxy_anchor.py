@@ -9,10 +9,35 @@ from metriclab.range_checks import require_positive, require_within
 
 
 class ProxyAnchorLoss(ClassLoss):
-    """Each class's proxy pulls the batch's members of that class and pushes the rest (Kim et al., 2020).
+    """Proxy-Anchor: each class's proxy pulls its members and pushes all others (Kim et al., 2020).
 
-    pull = log(1 + Σ_members exp(−scale · (s − margin))), averaged over the classes in the batch
-    push = log(1 + Σ_others exp(scale · (s + margin))), averaged over all classes
+        pull = log(1 + Σ_members exp(−scale · (s − margin))), averaged over the batch's classes
+        push = log(1 + Σ_others exp(scale · (s + margin))), averaged over all classes
+        loss = pull + push
+
+    s is the cosine of an embedding with a proxy, which is a row of `weight`. Use it to weight samples by how
+    hard they are, as a pair loss does, without needing positives in the batch.
+
+    `loss(embeddings, labels)` takes B × D embeddings and B labels from 0 to C − 1, and returns a scalar. It
+    logs `pull` and `push`.
+
+    Args:
+        num_classes: C, the number of training classes.
+        embedding_dim: D, the width of the embeddings.
+        margin: The cosine that members should exceed, and whose negative the others should stay under. It is
+            at least 0. Defaults to 0.1.
+        scale: The factor on the cosines, or inverse temperature, above 0. Defaults to 12.0.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import ProxyAnchorLoss
+        >>> loss = ProxyAnchorLoss(num_classes=3, embedding_dim=8)
+        >>> loss(torch.randn(4, 8), torch.tensor([0, 0, 1, 2])).backward()
+        >>> loss.weight.grad.shape
+        torch.Size([3, 8])
     """
 
     def __init__(
@@ -23,6 +48,7 @@ class ProxyAnchorLoss(ClassLoss):
         self.scale = require_positive("scale", scale)
 
     def measure(self, batch: Batch) -> Score:
+        """Compute the loss of `batch` against the class vectors."""
         cosine = self.cosines(batch)
         classes = torch.arange(self.num_classes, device=cosine.device).expand_as(cosine)
         members = Pairs(cosine, torch.zeros_like(cosine).scatter_(1, batch.labels[:, None], 1.0), classes)

@@ -7,10 +7,29 @@ from metriclab.range_checks import require_positive
 
 
 class SupConLoss(PairLoss):
-    """The mean of −log softmax(s / temperature) at an anchor's positives (Khosla et al., 2020).
+    """The supervised contrastive loss (Khosla et al., 2020).
 
-    s is the cosine, and the softmax runs over all of the anchor's pairs. The result is averaged over
-    the anchors that have a positive and a negative.
+        loss(a) = mean over its positives p of −log(exp(s(a,p) / T) / Σ_j exp(s(a,j) / T))
+
+    s is the cosine, T the temperature, and j runs over all of the anchor's positives and negatives. The
+    result is the mean over the anchors that have both. Use it when a batch has several images or augmented
+    views of each class. With one positive for each anchor it is the InfoNCE (NT-Xent) loss.
+
+    `loss(embeddings, labels, miner=None)` takes B × D embeddings and B integer labels, and returns a scalar.
+
+    Args:
+        temperature: T, above 0. A lower one puts more weight on the hardest negatives. Defaults to 0.1.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.losses import SupConLoss
+        >>> embeddings = torch.tensor([[1.0, 0.0], [0.6, 0.8], [0.8, 0.6], [0.0, 1.0]])
+        >>> labels = torch.tensor([0, 0, 1, 1])
+        >>> SupConLoss(temperature=0.1)(embeddings, labels)
+        tensor(2.9668)
     """
 
     def __init__(self, temperature: float = 0.1) -> None:
@@ -18,6 +37,7 @@ class SupConLoss(PairLoss):
         self.temperature = require_positive("temperature", temperature)
 
     def measure(self, batch: Batch, miner: Miner) -> Score:
+        """Compute the loss on what `miner` chooses from `batch`."""
         positives, negatives = miner(batch).pairs()
         scale, count = 1 / self.temperature, positives.weight.sum(1)
         normaliser = log_sum_exp(positives, scale).logaddexp(log_sum_exp(negatives, scale))

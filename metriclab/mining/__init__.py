@@ -1,4 +1,9 @@
-"""Which pairs and triplets of a batch count."""
+"""Miners, which choose the pairs and triplets of a batch that a loss scores.
+
+A miner is a function from a `Batch` to a `Selection`. In the formulas, s is the cosine of two embeddings and
+d their Euclidean distance at unit length, from 0 to 2. An anchor a has positives p of its class and negatives
+n of the other classes.
+"""
 
 from metriclab.mining.adapters import as_miner
 from metriclab.mining.all import AllMiner

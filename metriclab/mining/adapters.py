@@ -22,6 +22,7 @@ class MinerAdapter:
     miner: Callable[..., tuple[Tensor, ...]]
 
     def __call__(self, batch: Batch) -> Selection:
+        """Turn the miner's indices into a selection."""
         negatives = batch.negatives
         positives = negatives.weighted(batch.as_matrix(batch.positives))  # a slot for every reference
         indices = self.indices(batch, with_memory=batch.memory is not None)
@@ -68,10 +69,12 @@ def _pairs_in_order(pairs: Pairs, anchors: Tensor, columns: Tensor) -> Pairs:
 
 
 def name_of(component: object) -> str:
+    """The name of a function, or of an object's class, for messages."""
     return getattr(component, "__name__", type(component).__name__)
 
 
 def parameters_of(component: Any) -> Mapping[str, inspect.Parameter]:
+    """The parameters of a function, or of a module's `forward`."""
     return inspect.signature(component.forward if isinstance(component, nn.Module) else component).parameters
 
 
@@ -94,11 +97,30 @@ def distance_option(component: Any, batch: Batch) -> dict[str, Any]:
 
 
 def as_miner(miner: Any) -> Miner | None:
-    """`miner` as a function of a `Batch`.
+    """Wrap a miner that returns indices, such as one of pytorch-metric-learning's, as a `Miner`.
+
+    It then works with metriclab's losses on pairs and triplets. It also sees a cross-batch memory, for which
+    it needs the arguments `ref_emb` and `ref_labels`. `MetricModule` and `metriclab.train` do this wrapping
+    themselves.
 
     Args:
-        miner: None or a function of a `Batch`, which is returned as it is. Or a miner that is called with
-            embeddings and labels and returns a tuple of indices, as pytorch-metric-learning's do.
+        miner: A callable from B × D embeddings and B labels to the indices (anchors, positives, negatives) or
+            (anchors, positives, anchors, negatives). None and a function of a `Batch` are returned as they
+            are.
+
+    Returns:
+        A function of a `Batch`, or None.
+
+    Raises:
+        InputError: If `miner` is a class, or cannot be called.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.mining import Batch, as_miner
+        >>> miner = as_miner(lambda embeddings, labels: ([0], [1], [3]))
+        >>> batch = Batch(torch.eye(4), torch.tensor([0, 0, 1, 1]))
+        >>> [batch.as_matrix(pairs).nonzero().tolist() for pairs in miner(batch).pairs()]
+        [[[0, 1]], [[0, 3]]]
     """
     if miner is None:
         return None

@@ -19,7 +19,7 @@ COMPACT_FROM = 48
 
 @dataclass(frozen=True)
 class MemorySnapshot:
-    """N embeddings from earlier steps."""
+    """The N embeddings of earlier steps that a `CrossBatchMemory` adds to a batch."""
 
     points: Tensor  # N × D, as in `Batch.points`
     labels: Tensor  # N
@@ -27,19 +27,37 @@ class MemorySnapshot:
 
 
 class Batch:
-    """B anchors against M references: the batch itself, followed by its `memory` if it has one.
+    """One step's embeddings and labels, with the similarities and pairs that losses and miners read.
 
-    Everything is computed on first use and once, in float32 (float64 for float64 embeddings).
-    It carries gradients even if that first use is under `torch.no_grad`.
+    Its B embeddings are the anchors. They are compared with M references: the batch itself, followed by the
+    cross-batch memory if there is one. Everything is computed once, on first use, in float32 (float64 for
+    float64 embeddings). It carries gradients even if that first use is under `torch.no_grad`.
 
     Args:
         embeddings: B × D, as the model gave them.
         labels: B integers.
-        memory: Further references, from a `CrossBatchMemory`.
-        rows: Which B rows of the data set these are.
-        step: The training step.
-        distance: Replaces the Euclidean distance between unit-length embeddings. It is called with B × D
-            anchors and M × D references, not normalised, and returns B × M values, smaller being nearer.
+        memory: Further references, which a `CrossBatchMemory` supplies. Defaults to None.
+        rows: The B samples' indices in the data set, for a loss or miner that wants them. Defaults to None.
+        step: The training step, likewise. Defaults to 0.
+        distance: A function from B × D anchors and M × D references, not normalised, to B × M values, smaller
+            being nearer. Defaults to None, for the Euclidean distance between unit-length embeddings.
+
+    Attributes:
+        reference_labels: The M references' labels.
+
+    Raises:
+        InputError: If the batch is empty, the shapes do not match, or the labels are not integers.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.mining import Batch
+        >>> embeddings = torch.tensor([[1.0, 0.0], [0.6, 0.8], [0.8, 0.6], [0.0, 1.0]])
+        >>> labels = torch.tensor([0, 0, 1, 1])
+        >>> batch = Batch(embeddings, labels)
+        >>> batch.similarity[0]
+        tensor([1.0000, 0.6000, 0.8000, 0.0000])
+        >>> batch.as_matrix(batch.negatives)[0]
+        tensor([0., 0., 1., 1.])
     """
 
     def __init__(
@@ -70,24 +88,24 @@ class Batch:
 
     @cached_property
     def unit(self) -> Tensor:
-        """B × D: the embeddings at unit length."""
+        """The B × D embeddings at unit length. A row of zeros stays as it is."""
         with torch.enable_grad():
             return unit_length(self.embeddings)
 
     @property
     def points(self) -> Tensor:
-        """B × D: what is compared. That is `unit`, or `embeddings` under a replaced distance."""
+        """The B × D vectors that are compared: `unit`, or `embeddings` under a custom distance."""
         return self.unit if self.distance is None else self.embeddings
 
     @cached_property
     def references(self) -> Tensor:
-        """M × D, detached: `points`, and then those of the memory."""
+        """The M × D references, detached: `points`, followed by those of the memory."""
         current = self.points.detach()
         return current if self.memory is None else torch.cat([current, self.memory.points.to(current.dtype)])
 
     @property
     def similarity(self) -> Tensor:
-        """B × M: 1 − d²/2, which is the cosine unless the distance is replaced."""
+        """The B × M values of 1 − d²/2, which are the cosines unless the distance is a custom one."""
         return self._matrices[0]
 
     @cached_property
@@ -100,7 +118,7 @@ class Batch:
 
     @cached_property
     def positives(self) -> Pairs:
-        """Each anchor with the other references of its class, in the order of their columns."""
+        """Each anchor's pairs with its class, in column order, without itself and its older copies."""
         size = len(self.labels)
         if self._compact:
             columns, occupied = self._same_class_columns
@@ -116,7 +134,7 @@ class Batch:
 
     @cached_property
     def negatives(self) -> Pairs:
-        """Each anchor with the references of other classes."""
+        """Each anchor's pairs with the references of other classes, in B × M slots."""
         similarity, distance = self._matrices
         if self._compact:
             weight = torch.ones_like(similarity).scatter_(1, self._same_class_columns[0], 0.0)
@@ -126,17 +144,42 @@ class Batch:
         return Pairs(similarity, weight, columns, distance)
 
     def with_positives(self, positives: Pairs) -> "Batch":
-        """This batch, as a miner should see it if only some of its positives matter."""
+        """Narrow the positives that a miner will see, as `LMNNLoss` does to its target neighbours.
+
+        Args:
+            positives: Some of this batch's `positives`.
+
+        Returns:
+            A shallow copy of the batch with those positives, and the same negatives.
+        """
         narrowed = copy(self)
         narrowed.positives, narrowed.negatives = positives, self.negatives
         return narrowed
 
     def as_matrix(self, pairs: Pairs) -> Tensor:
-        """B × M: how many times `pairs` holds each anchor with each reference."""
+        """Lay pairs out by anchor and reference, to look at a miner's choice.
+
+        Args:
+            pairs: Pairs of this batch.
+
+        Returns:
+            A B × M matrix of how many times each pair counts.
+        """
         return torch.zeros_like(self.similarity).scatter_add_(1, pairs.columns, pairs.weight)
 
     def diagnostics(self) -> dict[str, Tensor]:
-        """Detached scalars that show whether the batch can teach anything, and whether it has collapsed."""
+        """Measure whether the batch can teach anything, and whether its embeddings have collapsed.
+
+        | Name | What it is |
+        |---|---|
+        | `usable_anchors` | The fraction of anchors with both a positive and a negative |
+        | `hard_triplets` | The fraction of triplets whose negative is nearer than their positive |
+        | `positive_distance`, `negative_distance` | The mean distance of each kind of pair |
+        | `effective_rank` | exp of the entropy of the singular values of `unit`, scaled to sum to 1 |
+
+        Returns:
+            Detached scalars under these names.
+        """
         positives, negatives = self.positives, self.negatives
         usable = (positives.weight.amax(1) * negatives.weight.amax(1)).mean()
         spectrum = torch.linalg.svdvals(self.unit.detach().nan_to_num())

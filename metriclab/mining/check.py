@@ -53,15 +53,30 @@ def checking(component: object, case: str) -> Iterator[None]:
 
 
 def expect(condition: Tensor | bool, complaint: str) -> None:
+    """Fail the current case with `complaint`, unless `condition` holds."""
     if not condition:
         raise AssertionError(complaint)
 
 
 def check_miner(miner: Miner) -> None:
-    """Raise InputError unless `miner` keeps its contract on ordinary and degenerate batches.
+    """Test a miner on ordinary and degenerate batches, before you train with it.
 
-    It must choose only true positives and negatives, count each triplet on both sides, work with a
-    cross-batch memory, leave the batch unchanged and take all its randomness from torch's seed.
+    The batches include duplicates, no positives, no negatives, 16-bit embeddings and a memory. The miner must
+    choose only true positives and negatives, count each triplet on both sides, leave the batch unchanged,
+    choose something in an ordinary batch, and take all its randomness from torch's seed.
+
+    Args:
+        miner: A function of a `Batch`, or anything else that `as_miner` takes.
+
+    Raises:
+        InputError: If the miner fails. The message names the case and the cause.
+
+    Examples:
+        >>> from metriclab.mining import ChosenPairs, HardMiner, check_miner
+        >>> check_miner(HardMiner())
+        >>> check_miner(lambda batch: ChosenPairs(batch.negatives, batch.positives))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        metriclab.errors.InputError: ... it chose a pair twice, or one of the wrong kind.
     """
     miner, cases = as_miner(miner) or miner, edge_case_batches(dim=8)
     for case, (embeddings, labels) in cases.items():

@@ -12,10 +12,31 @@ from metriclab.range_checks import require_positive, require_within
 
 @dataclass
 class DistanceWeightedMiner:
-    """For each positive pair, one negative drawn with odds 1 / q(d) (Wu et al., 2017).
+    """Draws one negative for each positive pair, evenly over distances (Wu et al., 2017).
 
-    q(d) = d^(D−2) · (1 − d²/4)^((D−3)/2) is the density of distances on the sphere in D dimensions.
-    Distances under `cutoff` count as `cutoff`, and negatives at `max_distance` or more are never drawn.
+        P(n) ∝ 1 / q(max(d(a,n), cutoff)), for d(a,n) < max_distance
+        q(d) = d^(D−2) · (1 − d²/4)^((D−3)/2)
+
+    q is the density of distances on the unit sphere in D dimensions, where nearly all lie close to √2. Use it
+    with `MarginLoss`, to get negatives of every difficulty. It draws from torch's global generator, and
+    refuses a batch with a custom distance.
+
+    Args:
+        cutoff: Smaller distances count as this one, so that the nearest negatives do not take every draw. It
+            is above 0. Defaults to 1.3.
+        max_distance: Negatives this far or farther are never drawn. It is above `cutoff`, and at most 2.
+            Defaults to 1.5.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.mining import Batch, DistanceWeightedMiner
+        >>> batch = Batch(torch.eye(4), torch.tensor([0, 0, 1, 1]))
+        >>> positives, negatives = DistanceWeightedMiner()(batch).triplets()
+        >>> negatives.weight.sum(1)  # one for each of an anchor's positives
+        tensor([1., 1., 1., 1.])
     """
 
     cutoff: float = 1.3
@@ -27,6 +48,7 @@ class DistanceWeightedMiner:
             raise InputError(f"max_distance ({self.max_distance}) must be above cutoff ({self.cutoff}).")
 
     def __call__(self, batch: Batch) -> Selection:
+        """Choose among the pairs of `batch`, and return the `Selection`."""
         if batch.distance is not None:
             raise InputError(
                 "Distance-weighted sampling draws by the density of distances on the unit sphere, so it "

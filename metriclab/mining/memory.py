@@ -12,10 +12,27 @@ from metriclab.range_checks import require_count
 
 
 class CrossBatchMemory(nn.Module):
-    """The last `size` embeddings, as further references for each batch (Wang et al., 2020).
+    """A queue of recent embeddings, with which each batch is also compared (XBM, Wang et al., 2020).
 
-    Gradients reach only the current batch. The `state_dict` holds the whole state. Without
-    `embedding_dim`, the first batch or a loaded state sets it.
+    Use it with a loss on pairs or triplets, for more negatives than fit in a batch. Gradients reach only the
+    current batch, and a sample is never paired with an older copy of itself. The `state_dict` holds the whole
+    state. `MetricModule(memory=N)` makes and feeds one for you.
+
+    Args:
+        size: How many embeddings it keeps, at least 1.
+        embedding_dim: Their width. Defaults to None, with which the first batch or a loaded state sets it.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.mining import CrossBatchMemory
+        >>> memory, labels = CrossBatchMemory(size=100), torch.tensor([0, 0, 1, 1])
+        >>> first = memory(torch.eye(4), labels, rows=torch.arange(4))
+        >>> second = memory(torch.eye(4), labels, rows=torch.arange(4, 8))
+        >>> first.similarity.shape, second.similarity.shape
+        (torch.Size([4, 4]), torch.Size([4, 8]))
     """
 
     unit: Tensor  # each batch's `points`
@@ -41,9 +58,21 @@ class CrossBatchMemory(nn.Module):
         step: int = 0,
         distance: Distance | None = None,
     ) -> Batch:
-        """The batch against itself and the memory, which it then joins. The arguments are a `Batch`'s.
+        """Make a `Batch` whose references include the memory, and then add the embeddings to the memory.
 
-        What is remembered depends on whether `distance` is replaced, so give the same one at every step.
+        Args:
+            embeddings: B × D, as the model gave them.
+            labels: B integers.
+            rows: The B samples' indices in the data set, by which older copies are recognised.
+            step: The training step. Defaults to 0.
+            distance: A custom distance, as for `Batch`. What is stored depends on it, so give the same one at
+                every step. Defaults to None.
+
+        Returns:
+            The batch, to pass to a loss's `score`.
+
+        Raises:
+            InputError: If D is not the memory's width, or the shapes do not match.
         """
         if not self.unit.shape[1] and embeddings.ndim == 2:
             self.unit = self.unit.new_zeros(self.size, embeddings.shape[1])
@@ -67,9 +96,11 @@ class CrossBatchMemory(nn.Module):
         return batch
 
     def get_extra_state(self) -> Tensor:
+        """Return the number of embeddings seen so far, for `state_dict`."""
         return torch.tensor(self.seen)
 
     def set_extra_state(self, state: Tensor) -> None:
+        """Restore the number of embeddings seen so far, for `load_state_dict`."""
         self.seen = int(state)
 
 

@@ -25,6 +25,40 @@ class DownloadError(InputError):
 
 @dataclass(frozen=True)
 class Backbone:
+    """The settings under `backbone`: which network a run starts from, and how much of it trains.
+
+    It holds only settings, and `encoder` builds the network. A run replaces each "auto" by a value that suits
+    the network and the data.
+
+    Args:
+        library: "timm", "torchvision", or "metriclab" for the small network named "tiny".
+        name: The network's name in that library, with an optional tag for its weights, as in
+            "resnet50.a1_in1k". timm also takes "hf-hub:OWNER/MODEL" and "local-dir:FOLDER".
+        pretrained: Whether to download the pretrained weights. Defaults to True.
+        weights: A state dict or safetensors file, in place of the download. Defaults to None.
+        frozen: Whether the whole network is frozen, so that only the head trains. Defaults to False.
+        train_blocks: How many of the last blocks train, or None for all. Defaults to "auto", which is the
+            last third of a pretrained plain vision transformer and all of any other network.
+        drop_tokens: The fraction of a transformer's patch tokens that its trained blocks drop in training,
+            from 0 to 0.95. Defaults to "auto", which is 0.5 if at most half of the blocks train.
+        freeze_mlp: Whether the weight matrices of a transformer's MLPs are frozen. Defaults to False.
+        blend: After training, the weights move this fraction of the way back to where they started, from 0 to
+            1. Defaults to 0.0.
+        freeze_batch_norm: Whether BatchNorm's statistics and weights are frozen. Defaults to "auto", which
+            freezes them unless the network starts from scratch.
+
+    Raises:
+        InputError: If the name is unknown, the file is missing, a setting is out of range, or `frozen` comes
+            with `train_blocks`, `drop_tokens` or `blend`.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab.models.backbone import Backbone
+        >>> encoder = Backbone("metriclab", "tiny", pretrained=False).encoder("avg", 32, "squash")
+        >>> encoder(torch.zeros(2, 3, 32, 32)).shape
+        torch.Size([2, 128])
+    """
+
     library: Library
     name: str
     pretrained: bool = True
@@ -53,16 +87,34 @@ class Backbone:
 
     @property
     def expects(self) -> InputConfig:
+        """The image size, crop, interpolation, mean and standard deviation that the weights expect."""
         return NETWORKS[self.library].expects(self.name)
 
     @property
     def from_scratch(self) -> bool:
+        """Whether the network starts from random weights."""
         return not (self.pretrained or self.weights)
 
     def encoder(
         self, pooling: Pooling, size: int, resize: Resize, download: bool = True, revision: int = REVISION
     ) -> Encoder:
-        """With `revision` 1, it decodes and pools as the runs of format 1 did."""
+        """Build the network, with its input normalisation and its pooling.
+
+        Args:
+            pooling: "native" for the network's own, or "avg", "max", "avg_max", "gem" or "second_order".
+            size: The side of the input images, in pixels.
+            resize: "squash" to resize a photo to a square, or "crop" to take its centre.
+            download: Whether to fetch pretrained weights. Pass False if you will load others. Defaults to
+                True.
+            revision: With 1, it decodes and pools as the runs of format 1 did. Defaults to the latest.
+
+        Returns:
+            A module in evaluation mode, from N × 3 × H × W images (uint8, or floats in 0..1) to N × C
+                features.
+
+        Raises:
+            InputError: If the weights cannot be fetched or do not fit, or the network cannot take that size.
+        """
         name = NETWORKS[self.library].stored_name(self.name) if revision > 1 else self.name
         spec = self._spec(name, pooling, size, resize, revision)
         fetch = download and self.pretrained and not self.weights
@@ -82,7 +134,16 @@ class Backbone:
         return encoder
 
     def network(self, pooling: Pooling, size: int, download: bool = True) -> Network:
-        """The bare network, for inputs that are normalised already."""
+        """Build the bare network, for inputs that are normalised already.
+
+        Args:
+            pooling: The pooling that will follow.
+            size: The side of the input images, in pixels.
+            download: Whether to fetch pretrained weights. Defaults to True.
+
+        Returns:
+            A module that gives N × C features for "native" pooling, or else N × positions × C.
+        """
         return self.encoder(pooling, size, "squash", download).network
 
     def _spec(self, name: str, pooling: Pooling, size: int, resize: Resize, revision: int) -> EncoderSpec:
@@ -117,7 +178,18 @@ class Backbone:
     def freeze(
         self, encoder: Encoder, train_blocks: int | None, drop_tokens: float, batch_norm: bool
     ) -> None:
-        """Fix all before the last `train_blocks` blocks and, with `batch_norm`, every BatchNorm."""
+        """Freeze the parts of an encoder that do not train, in place. `frozen` and `freeze_mlp` apply too.
+
+        Args:
+            encoder: What `encoder` built.
+            train_blocks: How many of the last blocks train, or None for all.
+            drop_tokens: The fraction of the patch tokens that those blocks drop in training.
+            batch_norm: Whether to freeze every BatchNorm.
+
+        Raises:
+            InputError: If the network has fewer blocks, or `drop_tokens` or `freeze_mlp` is set and it is not
+                a plain vision transformer.
+        """
         if (drop_tokens or self.freeze_mlp) and encoder.network.cut is None:
             raise InputError(
                 f"backbone.{'drop_tokens' if drop_tokens else 'freeze_mlp'} needs one of timm's plain vision "

@@ -21,12 +21,16 @@ _BATCH_PIXELS, _BATCH_TOKENS = 6 * 224**2, 1536
 
 
 class Inputs(Protocol):
+    """A source of model inputs that loads a whole batch by row indices."""
+
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:
         """The rows as evaluation sees them or, given a seed for each, as training does."""
 
 
 @dataclass(frozen=True)
 class Vectors:
+    """Inputs that are N × D vectors in memory, such as cached features."""
+
     vectors: Tensor
 
     def load(self, rows: np.ndarray, seeds: Sequence[Sequence[int]] | None = None) -> Tensor:

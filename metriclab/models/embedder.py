@@ -28,7 +28,10 @@ class EncoderSpec:
 
 
 class Encoder(nn.Module):
-    """Images (N × 3 × H × W, uint8 or floats in 0..1) to pooled features (N × width, float32)."""
+    """Images (N × 3 × H × W, uint8 or floats in 0..1) to pooled features (N × width, float32).
+
+    A custom `network` takes the place of the one that `spec` names.
+    """
 
     mean: Tensor
     std: Tensor

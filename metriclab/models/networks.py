@@ -32,6 +32,8 @@ class InputConfig:
 
 
 class Network(nn.Module):
+    """The interface over a library's model, `body`. With `local`, it gives features before pooling."""
+
     body: nn.Module
     cut: int | None = None  # the first block of the upper half; None unless it is a plain vision transformer
     drop_tokens = 0.0  # the fraction of the patch tokens that the upper half drops in training
@@ -114,6 +116,8 @@ class TinyNetwork(Network):
 
 
 class TimmNetwork(Network):
+    """A timm model without its classifier. A plain vision transformer runs in two halves."""
+
     def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
         import timm
 

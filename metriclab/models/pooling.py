@@ -21,16 +21,22 @@ def max_abs(features: Tensor, dim: int | tuple[int, ...]) -> Tensor:
 
 
 class Average(nn.Module):
+    """Global average pooling."""
+
     def forward(self, features: Tensor) -> Tensor:
         return features.mean(1)
 
 
 class Max(nn.Module):
+    """Global max pooling, also known as MAC."""
+
     def forward(self, features: Tensor) -> Tensor:
         return features.amax(1)
 
 
 class AverageMax(nn.Module):
+    """The sum of global average pooling and global max pooling."""
+
     def forward(self, features: Tensor) -> Tensor:
         return features.mean(1) + features.amax(1)
 

@@ -16,11 +16,29 @@ _SHUFFLE_ROUNDS = np.arange(12, dtype=np.uint64)[:, None]
 
 
 class ClassBalancedSampler:
-    """`batches(step)` gives `batch_size` rows, `per_class` from each class in the batch.
+    """Batches with `per_class` samples from each of their classes (P × K, or m-per-class, sampling).
 
-    No row comes twice in a batch unless there are fewer rows than `batch_size`. A smaller class gives what it
-    has, so a lone image is only ever a negative, and other classes fill the gap. Where the classes are too
-    few to fill a batch, each gives more.
+    This is the default, since a loss on pairs or triplets needs positives in the batch. Classes take turns in
+    shuffled order. A class with fewer than `per_class` samples gives what it has, and other classes fill the
+    gap. Where the classes are too few to fill a batch, each gives more. No row comes twice in a batch unless
+    there are fewer rows than `batch_size`.
+
+    Args:
+        labels: The training set's N class numbers.
+        batch_size: The rows in a batch, over all devices.
+        per_class: The rows from each class, from 1 to `batch_size`.
+        seed: At least 0. A batch depends only on it and on the batch's number.
+
+    Raises:
+        InputError: If `per_class` or `seed` is out of range, or `labels` is empty.
+
+    Examples:
+        >>> import numpy as np
+        >>> from metriclab.samplers import ClassBalancedSampler
+        >>> labels = np.arange(100) // 10
+        >>> sampler = ClassBalancedSampler(labels, batch_size=12, per_class=4, seed=0)
+        >>> np.unique(labels[sampler(0)], return_counts=True)[1].tolist()
+        [4, 4, 4]
     """
 
     def __init__(self, labels: np.ndarray, batch_size: int, per_class: int, seed: int) -> None:
@@ -54,6 +72,14 @@ class ClassBalancedSampler:
         self._latest: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def __call__(self, step: int) -> np.ndarray:
+        """Choose a batch.
+
+        Args:
+            step: The batch's number, from 0. Batches may be asked for in any order.
+
+        Returns:
+            `batch_size` row indices.
+        """
         if len(self._rows) < self.batch_size:
             return pad_with_repeats(self._rows, np.repeat(self._sizes, self._sizes), self.batch_size, step)
         first = step - step % _BATCHES_AT_ONCE

@@ -25,35 +25,53 @@ def closest_first(anchors: Tensor, candidates: Tensor) -> np.ndarray:
 
 
 class StochasticClassSampler:
-    """Chooses each batch from the whole training set, around one anchor class.
+    """Hard batches from the whole training set, around one anchor class (Suh, Han, Kim and Lee, 2019).
 
-    With η = `per_class` and K = batch size / η:
+    Use it when many classes look alike, so that a random batch holds few hard negatives. Each class has a
+    learned unit vector, its signature. With η = `per_class` and K = `batch_size` / η, a batch is chosen in
+    four stages.
+
     1. Draw an anchor class, η of its images, and α from `alphas`.
-    2. Class pool: the α(K − 1) other classes whose signatures are closest to an anchor.
-    3. Instance pool: among those classes' images, the ones closest to an anchor, `beta` times as many as
-       the batch has num_others for. `beta=None` skips this stage.
+    2. The class pool is the α(K − 1) other classes whose signatures are closest to an anchor.
+    3. The instance pool is those classes' images that are closest to an anchor.
     4. The batch is the anchors plus uniform draws from the instance pool.
 
-    With `features="fresh"`, the images compared are embedded anew. With `"bank"`, each image's latest
-    embedding stands in: every trained batch updates the bank for free, and every `refresh_every` steps one
-    batch of the stalest images is embedded again. The paper's form is fresh features, `lag=1`, and a
-    signature loss with scale 1 and weight 1.
-
-    Pass the class, or a `functools.partial` of it, as `MetricDataModule`'s `sampler`.
+    The paper's form is `features="fresh"`, `lag=1`, and a signature loss with scale 1 and weight 1. Pass the
+    class, or a `functools.partial` of it, as the `sampler` of `MetricDataModule`, which connects it to the
+    model.
 
     Args:
-        labels: The training set's class numbers.
-        batch_size: Over all devices.
-        per_class: η.
-        seed: For the draws.
-        features: "bank" or "fresh".
-        alphas: The choices for α.
-        beta: The instance pool's size, or None for no cut.
-        refresh_every: Steps between refreshes of the bank.
+        labels: The training set's N class numbers, from 0 to C − 1.
+        batch_size: The rows in a batch, over all devices.
+        per_class: η, the number of anchors, from 1 to `batch_size` / 2. Defaults to 4.
+        seed: For the draws. Defaults to 0.
+        features: With "fresh", the images compared are embedded anew at each step. With "bank", each image's
+            latest embedding stands in, and every trained batch updates the bank. Defaults to "bank".
+        alphas: The choices for α, each at least 1. Defaults to (3, 4, 5).
+        beta: The instance pool has this many times the images that the batch has room for, at least 1. None
+            skips stage 3. Defaults to 5.0.
+        refresh_every: Once in this many steps, a batch of the bank's stalest images is embedded again.
+            Defaults to 5.
         lag: Batch t is chosen from the model after step t − `lag`, so that workers can load it meanwhile.
+            Defaults to 2.
         signature_loss: Makes the loss that learns the signatures, from the numbers of classes and dimensions.
-            The default is a normalized softmax at scale 20. A loss's own proxies serve instead.
-        signature_weight: Its weight beside the main loss.
+            If the main loss has proxies, they serve instead. Defaults to a `NormalizedSoftmaxLoss` at scale
+            20.
+        signature_weight: The weight of that loss beside the main one. Defaults to 0.1.
+
+    Raises:
+        InputError: If a setting is out of range.
+
+    Examples:
+        >>> import numpy as np
+        >>> import torch
+        >>> from metriclab.losses import WeightedTripletLoss
+        >>> from metriclab.samplers import StochasticClassSampler
+        >>> labels, embeddings = np.arange(60) // 6, torch.randn(60, 8)
+        >>> sampler = StochasticClassSampler(labels, batch_size=12)
+        >>> loss = sampler.connect(lambda rows: embeddings[rows], WeightedTripletLoss())
+        >>> list(loss.terms), sampler(0).shape
+        (['main', 'signature'], (1, 12))
     """
 
     def __init__(
@@ -86,7 +104,16 @@ class StochasticClassSampler:
         self.last_chosen = np.full(len(labels), -1)
 
     def connect(self, embed: Embed, loss: Loss) -> Loss:
-        """Take a way to embed training rows, and return the loss to train with: one that has signatures."""
+        """Attach the sampler to the model, before the first batch.
+
+        Args:
+            embed: A function from n training rows to their n × D embeddings under the current model.
+            loss: The main loss.
+
+        Returns:
+            The loss to train with, which is `loss` if it has proxies, or else its sum with the signature
+                loss.
+        """
         self.embed = lambda rows: normalize(embed(rows).float())
         if loss.proxies is None:
             with torch.random.fork_rng(devices=[]):
@@ -99,7 +126,16 @@ class StochasticClassSampler:
 
     @torch.no_grad()
     def __call__(self, step: int) -> np.ndarray:
-        """The batch's rows and, when the bank is due, a second line of rows to embed and `observe`."""
+        """Choose a batch. The first call embeds the training set, to start the signatures at class means.
+
+        When the bank is due for a refresh, a second line holds rows to embed and pass to `observe`.
+
+        Args:
+            step: The batch's number, from 0 and in order.
+
+        Returns:
+            Row indices, of shape 1 × `batch_size` or 2 × `batch_size`. The first line is the batch.
+        """
         if self.last_chosen.max() < 0:  # on the first call; random signatures would mine at random
             embeddings = self.embed(np.arange(len(self.labels)))
             init_at_class_means(self.signatures, embeddings, torch.from_numpy(self.labels))
@@ -124,6 +160,18 @@ class StochasticClassSampler:
         return np.stack([batch, stalest])
 
     def class_pool(self, anchors: Tensor, anchor_class: int, alpha: int, num_others: int) -> np.ndarray:
+        """Find the classes whose signatures are closest to an anchor (stage 2).
+
+        Args:
+            anchors: The η × D unit embeddings of the anchors.
+            anchor_class: Their class, which is left out.
+            alpha: α.
+            num_others: How many images the batch needs beside the anchors. The pool grows until it has that
+                many.
+
+        Returns:
+            Class numbers, the closest first.
+        """
         order = closest_first(anchors, normalize(self.signatures[: len(self.sizes)].float()))
         order = order[order != anchor_class]
         to_fill_the_batch = int(np.searchsorted(self.sizes[order].cumsum(), num_others)) + 1
@@ -132,18 +180,37 @@ class StochasticClassSampler:
     def instance_pool(
         self, anchors: Tensor, classes: np.ndarray, num_others: int, lookup: Embed
     ) -> np.ndarray:
+        """Find the images of some classes that are closest to an anchor (stage 3).
+
+        Args:
+            anchors: The η × D unit embeddings of the anchors.
+            classes: The class pool.
+            num_others: How many images the batch needs beside the anchors.
+            lookup: A function from rows to their unit embeddings.
+
+        Returns:
+            Up to `beta` × `num_others` rows, or all rows of those classes if `beta` is None.
+        """
         rows = np.sort(np.concatenate([self.members[label] for label in classes]))
         if self.beta is None:
             return rows
         return rows[closest_first(anchors, lookup(rows))[: int(self.beta * num_others)]]
 
     def observe(self, rows: np.ndarray, embeddings: Tensor) -> None:
+        """Update the bank with a batch's embeddings.
+
+        Args:
+            rows: B rows of the training set.
+            embeddings: Their B × D embeddings, detached.
+        """
         if self.features == "bank":
             rows, first = np.unique(rows, return_index=True)  # writing one row twice is a race
             self.bank[torch.from_numpy(rows)] = normalize(embeddings[torch.from_numpy(first)].float())
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Return the bank and the step at which each row was last chosen, for a checkpoint."""
         return {"bank": self.bank, "last_chosen": torch.from_numpy(self.last_chosen)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Restore what `state_dict` returned."""
         self.bank, self.last_chosen = state["bank"], state["last_chosen"].numpy()

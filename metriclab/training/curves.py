@@ -15,7 +15,10 @@ Listener = Callable[[Row], None]
 
 
 class Curves(AfterStep):
-    """The rows also go into the checkpoint. So, unlike a CSVLogger's, the file has no gaps and no repeats."""
+    """Writes the logged values to a CSV file, and hands each row to `listeners`.
+
+    The rows also go into the checkpoint. So, unlike a CSVLogger's, a resumed file has no gaps or repeats.
+    """
 
     def __init__(self, path: Path, listeners: Sequence[Listener] = ()) -> None:
         self.path, self.listeners = path, listeners

@@ -19,27 +19,45 @@ from metriclab.training.loader import BatchStream, Sampler, worker_options
 
 
 class MetricDataModule(LightningDataModule):
-    """Gives `MetricModule` class-balanced training batches, and held-out data to score.
+    """A Lightning data module with class-balanced training batches, and held-out data to score.
 
     A batch, its augmentation and the step's dropout depend only on the seed and the step. So workers never
     change a result, and `ckpt_path` resumes exactly. An epoch is as many batches as the training set fills.
 
     Args:
-        train: A map-style data set of `(input, label)`. Labels are numbers or text. They come from its
-            `targets` or `labels`, or else from one pass over it, and training sees them as 0 to C − 1.
-        val: Another, in which each input searches all the others. Inputs with the same entry in its optional
-            `groups` never match each other.
-        test: Likewise. It is also what `predict` embeds.
-        batch_size: Over all devices.
-        per_class: Inputs of each class in a batch.
-        num_workers: Processes that load, for each device.
-        sampler: Called as `sampler(labels, batch_size, per_class, seed)`, it gives a function from a step to
-            that batch's rows. `metriclab.samplers.StochasticClassSampler` chooses hard batches.
-        seed: The default is that of `seed_everything`, or else 0.
-        eval_batch_size: For validation and test, on each device. The default is `batch_size`.
+        train: A map-style data set of `(input, label)`. An input is a tensor, or a tuple or dictionary of
+            tensors. Labels are numbers or text. They come from its `targets` or `labels`, or else from
+            reading it once, and training sees them as 0 to C − 1.
+        val: A data set of the same form, in which each input searches all the others. Inputs with the same
+            entry in its optional `groups` never match each other, and with `cameras` it is scored by the
+            re-identification protocol. Defaults to None.
+        test: Likewise. It is also what `Trainer.predict` embeds. Defaults to None.
+        batch_size: The inputs in a training batch over all devices, at least 2. It must be a multiple of the
+            number of devices. Defaults to 64.
+        per_class: The inputs of each class in a batch. Defaults to 4.
+        num_workers: The loading processes for each device. Defaults to 0.
+        sampler: Called as `sampler(labels, batch_size, per_class, seed)`, it gives a function from a batch's
+            number to its rows. See `metriclab.samplers`. Defaults to `ClassBalancedSampler`.
+        seed: Defaults to that of `seed_everything`, or else 0.
+        eval_batch_size: The batch size of validation and test, on each device. Defaults to `batch_size`.
 
     Attributes:
-        classes: The training labels, in the order of their numbers.
+        classes: The C training labels, in the order of their numbers. C is a proxy loss's `num_classes`.
+
+    Raises:
+        InputError: If a setting is out of range, or `train` is empty or does not give one label for each
+            input.
+
+    Examples:
+        >>> import torch
+        >>> from metriclab import MetricDataModule
+        >>> train = [(torch.zeros(8), name) for name in ["wren", "gull", "tern"] * 4]
+        >>> data = MetricDataModule(train, batch_size=4, per_class=2)
+        >>> data.classes.tolist()
+        ['gull', 'tern', 'wren']
+        >>> inputs, labels = next(iter(data.train_dataloader()))
+        >>> inputs.shape, len(labels.unique())
+        (torch.Size([4, 8]), 2)
     """
 
     def __init__(
@@ -66,6 +84,14 @@ class MetricDataModule(LightningDataModule):
         self._held_out: dict[str, Labelled] = {}
 
     def setup(self, stage: str | None = None) -> None:
+        """Prepare a fit: shard the batches over the devices, and connect the sampler to the model.
+
+        Args:
+            stage: Lightning's stage. Only "fit" needs any work. Defaults to None.
+
+        Raises:
+            InputError: If `batch_size` is not a multiple of the number of devices.
+        """
         if self.trainer is None or stage != "fit":
             return
         rank, module = Rank.of(self.trainer), self.trainer.lightning_module
@@ -81,30 +107,42 @@ class MetricDataModule(LightningDataModule):
             module.loss = self.stream.connect(module.to(rank.device).loss)
 
     def train_dataloader(self) -> BatchStream:
+        """Return an iterable of `(inputs, class numbers)` batches, whose every iteration is a new epoch."""
         return self.stream
 
     def val_dataloader(self) -> Any:
+        """Return a loader of the validation set in order, or an empty list if there is none."""
         return [] if self.val is None else self._in_order("val")
 
     def test_dataloader(self) -> DataLoader:
+        """Return a loader of the test set in order.
+
+        Raises:
+            InputError: If there is no test set.
+        """
         if self.test is None:
             raise InputError("There is nothing to test. Give MetricDataModule a test set.")
         return self._in_order("test")
 
     def predict_dataloader(self) -> DataLoader:
+        """Return the same loader as `test_dataloader`."""
         return self.test_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position in the batches, the batches chosen ahead and the sampler's state."""
         return self.stream.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from what `state_dict` returned. A Trainer that is not fitting ignores it."""
         if self.trainer is None or self.trainer.state.fn == "fit":  # scoring may well be on other data
             self.stream.load_state_dict(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
+        """Stop the training workers."""
         self.stream.close()
 
     def on_exception(self, exception: BaseException) -> None:
+        """Stop the training workers when the Trainer fails."""
         self.stream.close()
 
     def _new_stream(self) -> BatchStream:

@@ -17,6 +17,8 @@ from metriclab.training.health import require_healthy
 
 
 class HeldOutEmbeddings:
+    """Collects the embeddings and labels of a validation or test loop, until `score` takes them."""
+
     def __init__(self) -> None:
         self.embeddings: list[Tensor] = []
         self.labels: list[Any] = []

@@ -9,20 +9,26 @@ from metriclab.range_checks import require_count
 
 
 class FreezeBackbone(Callback):
-    """For the first `epochs`, only the head and the loss's weights learn. BatchNorm's statistics may still.
+    """A callback that keeps the backbone frozen for the first epochs, while the head and the loss warm up.
 
-    The backbone's gradients are dropped, so the optimizer neither moves nor decays its weights. Changing
-    `requires_grad` instead would leave many devices waiting for gradients, and be lost on resuming.
+    It is for the models that `metriclab train` builds, where it is `callbacks=freeze_backbone`. The
+    backbone's gradients are computed and dropped, so the optimizer neither moves nor decays its weights.
+    BatchNorm's statistics may still change. Changing `requires_grad` instead would leave several devices
+    waiting for gradients, and be lost on resuming.
 
     Args:
-        epochs: How long the backbone stays frozen.
-        steps_per_epoch: Of the optimizer.
+        epochs: How many epochs the backbone stays frozen, at least 0.
+        steps_per_epoch: The optimizer's steps in an epoch. In a config, `auto` fills it in.
+
+    Raises:
+        InputError: If `epochs` is out of range or, in training, if nothing but the backbone could learn.
     """
 
     def __init__(self, epochs: int, steps_per_epoch: int) -> None:
         self.steps = require_count("callbacks.freeze_backbone.epochs", epochs, 0) * steps_per_epoch
 
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        """Drop the backbone's gradients while it is frozen."""
         if trainer.global_step < self.steps and module.model.encoder is not None:
             module.model.encoder.zero_grad(set_to_none=True)
             if all(weight.grad is None for weight in module.parameters()):

@@ -28,30 +28,55 @@ ADAMW = partial(torch.optim.AdamW, lr=1e-3)
 
 
 class MetricModule(LightningModule):
-    """Trains `model` with a metric-learning loss, in any Trainer and on any number of devices.
+    """A Lightning module that trains a model with a metric-learning loss, on any number of devices.
 
     A batch is `(inputs, labels)`. It logs `train/loss` with the loss's parts and the batch's diagnostics, and
-    exact retrieval scores such as `val/recall@1`, `val/map@r` and `test/map@r`. For a step of your own,
-    override `training_step` and call `metric_loss`. No hook that you override needs `super()`.
+    exact retrieval scores such as `val/recall@1`, `val/map@r` and `test/map@r`. For a custom step, override
+    `training_step` and call `metric_loss`. Lightning's `on_...` hooks need no `super()`, but a custom
+    `validation_step` or `test_step` calls it to keep the scores.
 
     Args:
-        model: Any module from a batch of inputs to N × D embeddings.
+        model: Any module from a batch of N inputs to N × D embeddings.
         loss: One of `metriclab.losses`, or any module or function that takes `(embeddings, labels)`.
-        miner: One of `metriclab.mining`, or of pytorch-metric-learning. Without one, all pairs count.
-        optimizer: Makes the optimizer from the trainable weights of the model and the loss.
-        scheduler: Makes a learning-rate scheduler from the optimizer. It advances with every step;
-            `ReduceLROnPlateau` follows validation MAP@R.
-        loss_lr: The learning rate of the loss's weights, such as proxies. The default is the optimizer's.
-        distance: Takes B × D and M × D embeddings to B × M distances, for mining, the loss and the scores.
-            The default is the distance between the embeddings at unit length.
-        memory: How many embeddings of earlier batches each batch is also compared with.
-        chunk_size: Embed so many inputs at a time, and again for the backward pass (gradient caching).
-        evaluator: How validation and test are scored.
+        miner: One of `metriclab.mining`, or of pytorch-metric-learning. Defaults to None, with which all
+            pairs count.
+        optimizer: A function from the trainable weights of the model and the loss to an optimizer. Defaults
+            to AdamW with a learning rate of 0.001.
+        scheduler: A function from the optimizer to a learning-rate scheduler, which advances with every
+            optimizer step. `ReduceLROnPlateau` follows validation MAP@R instead. Defaults to None.
+        loss_lr: The learning rate of the loss's weights, such as proxies. Defaults to the optimizer's.
+        distance: A function from B × D and M × D embeddings to B × M distances, for mining, the loss and the
+            scores. Defaults to the Euclidean distance between the embeddings at unit length.
+        memory: The size of the cross-batch memory, which is how many embeddings of earlier batches each batch
+            is also compared with. Defaults to 0.
+        chunk_size: For gradient caching, embed this many inputs at a time, and again for the backward pass.
+            BatchNorm must be frozen. Defaults to None, for the whole batch at once.
+        evaluator: How validation and test are scored. Defaults to `Evaluator()`.
 
     Attributes:
         last_batch: The latest step's `Batch`, over all devices.
         diagnostics: What the latest logged step gave the loggers beside `train/loss`.
         scores: All the scores of the latest validation or test, unrounded.
+
+    Raises:
+        InputError: If an argument is of the wrong kind, such as an optimizer in place of a function that
+            makes one, or if `memory` comes with a loss that cannot use it.
+
+    Examples:
+        >>> import torch
+        >>> from pytorch_lightning import Trainer
+        >>> from torch.utils.data import TensorDataset
+        >>> from metriclab import MetricDataModule, MetricModule
+        >>> from metriclab.losses import MultiSimilarityLoss
+        >>> labels = torch.arange(32) // 4
+        >>> inputs = torch.eye(8)[labels]
+        >>> train, val = TensorDataset(inputs[:16], labels[:16]), TensorDataset(inputs[16:], labels[16:])
+        >>> module = MetricModule(torch.nn.Linear(8, 16), MultiSimilarityLoss())
+        >>> quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer = Trainer(max_steps=2, accelerator="cpu", enable_checkpointing=False, **quiet)
+        >>> trainer.fit(module, MetricDataModule(train, val, batch_size=8))
+        >>> module.scores["recall@1"]
+        1.0
     """
 
     def __init__(
@@ -91,7 +116,17 @@ class MetricModule(LightningModule):
         self.register_load_state_dict_pre_hook(_drop_signatures)
 
     def forward(self, inputs: Any) -> Tensor:
-        """The model's embeddings of `inputs`."""
+        """Embed a batch, in chunks if `chunk_size` is set and gradients are on.
+
+        Args:
+            inputs: N inputs, as the model takes them.
+
+        Returns:
+            The model's N × D embeddings.
+
+        Raises:
+            InputError: If it embeds in chunks and a BatchNorm is not frozen.
+        """
         if self.dtype != torch.float32 and isinstance(inputs, Tensor) and inputs.is_floating_point():
             inputs = inputs.to(self.dtype)  # Lightning casts its own batches, but not those of a sampler
         if not (self.chunk_size and torch.is_grad_enabled()):
@@ -101,17 +136,35 @@ class MetricModule(LightningModule):
         return torch.cat([checkpoint(self.model, chunk, use_reentrant=False) for chunk in chunks])
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Embed a batch and compute its loss. Override it for a custom step.
+
+        Args:
+            batch: This device's `(inputs, class numbers)`.
+            batch_idx: The batch's index in the epoch.
+
+        Returns:
+            The scalar to minimise, which is logged as `train/loss`.
+        """
         inputs, labels = batch
         return self.metric_loss(self(inputs), labels)
 
     def metric_loss(self, embeddings: Tensor, labels: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Mine the batch of all devices, log, and return its loss. Outside training, only this device's loss.
+        """Gather the embeddings of all devices, mine them, and compute and log the loss.
+
+        It also feeds the cross-batch memory and the sampler. Outside training it only computes this device's
+        loss.
 
         Args:
             embeddings: This device's B × D embeddings.
             labels: Their B class numbers.
-            rows: Their rows in the training set. The default is `self.rows`, repeated if there are several
+            rows: Their B indices in the training set. Defaults to `self.rows`, repeated if there are several
                 views of the batch one after another.
+
+        Returns:
+            The scalar to minimise.
+
+        Raises:
+            InputError: If the embeddings or the labels are not tensors of those shapes.
         """
         if not (isinstance(labels, Tensor) and isinstance(embeddings, Tensor)):
             raise InputError(
@@ -142,21 +195,33 @@ class MetricModule(LightningModule):
         return stream.rows if (stream := self._stream) else None
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Embed a batch of `(inputs, labels)`, to be scored with all others when the loop ends."""
         inputs, labels = batch
         _add_hooks(self.trainer)
         self.held_out.add(self(inputs), labels)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Embed a batch of `(inputs, labels)`, to be scored with all others when the loop ends."""
         MetricModule.validation_step(self, batch, batch_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Return the N × D embeddings of a batch of inputs, or of `(inputs, labels)`."""
         return self(batch[0] if isinstance(batch, tuple | list) else batch)
 
     def configure_callbacks(self) -> list[Callback]:
+        """Add the callback that logs the loss and computes the scores. It returns no others."""
         _add_hooks(self.trainer)
         return []
 
     def configure_optimizers(self) -> Any:
+        """Make the optimizer and its scheduler.
+
+        Returns:
+            The optimizer or, with a scheduler, Lightning's dictionary of both.
+
+        Raises:
+            InputError: If no weight of the model or the loss is trainable.
+        """
         weights: list[Any] = self._trainable()
         if not weights:
             raise InputError("Nothing can learn: no weight of the model or the loss has requires_grad set.")
@@ -273,6 +338,7 @@ def _chunks(inputs: Any, size: int) -> list[Any]:
 
 
 def require_fixed_batch_norm(model: nn.Module) -> None:
+    """Refuse a model with a BatchNorm that uses batch statistics, which gradient caching would change."""
     norms = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm))
     if any(norm.training or not norm.track_running_stats for norm in norms):
         raise InputError(

@@ -12,6 +12,8 @@ from metriclab.training.steps import AfterStep, validates_after
 
 
 class Progress(AfterStep):
+    """Shows a progress bar, and prints the loss, the score and the time left after each validation."""
+
     def __init__(self) -> None:
         self.open = ExitStack()
 

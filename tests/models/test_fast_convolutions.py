@@ -159,7 +159,7 @@ def noise(row):
 
 
 def test_a_network_in_training_is_left_as_it_was(two_threads):
-    network, images = with_statistics(Small()).train(), inputs.Images(noise, Preprocessing(17))
+    network, images = with_statistics(Small()).train(), batches.Images(noise, Preprocessing(17))
     rows, reports = np.random.default_rng(0).permutation(31), []
     weights = {name: value.clone() for name, value in network.state_dict().items()}
     random = torch.get_rng_state()
@@ -177,7 +177,7 @@ def test_a_network_in_training_is_left_as_it_was(two_threads):
 
 
 def test_a_failure_restores_the_mode_and_the_threads(two_threads):
-    network, images = Small(), inputs.Images(lambda row: noise(row if row < 20 else -1), Preprocessing(17))
+    network, images = Small(), batches.Images(lambda row: noise(row if row < 20 else -1), Preprocessing(17))
     with pytest.raises(ValueError, match="negative"):
         batches.embed(network, images, np.arange(40), torch.device("cpu"))
     counts = [torch.get_num_threads()]
