@@ -42,9 +42,9 @@ class MultiSimilarityMiner:
     def __call__(self, batch: Batch) -> Selection:
         """Choose among the pairs of `batch`, and return the `Selection`."""
         positives, negatives = batch.positives, batch.negatives
-        negated_positive, negative = positives.masked(-1), negatives.masked()
-        farthest, nearest = negated_positive.amax(1, keepdim=True), negative.amax(1, keepdim=True)
+        positive_hardness, negative_hardness = positives.masked(-1), negatives.masked()
+        farthest, nearest = positive_hardness.amax(1, keepdim=True), negative_hardness.amax(1, keepdim=True)
         return ChosenPairs(
-            positives.weighted(negated_positive.gt_(-nearest - self.epsilon)),
-            negatives.weighted(negative.gt_(-farthest - self.epsilon)),
+            positives.weighted(positive_hardness.gt_(-nearest - self.epsilon)),
+            negatives.weighted(negative_hardness.gt_(-farthest - self.epsilon)),
         )

@@ -1,4 +1,4 @@
-"""Compiled loops that take images into Winograd's tiles and back, one row of tiles at a time.
+"""Compiled loops that take images into Winograd's tiles and back, one strip (a row of tiles) at a time.
 
 Images are N × H × W × C, and tiles are places × tiles × C. A transform is a tuple of rows, so that its size
 is known when it is compiled. The loops work on flat arrays, in runs that are long enough for vector
@@ -59,9 +59,9 @@ def _to_tiles(
     down, across = -(-height // side), -(-width // side)
     row, padded = width * channels, (across * side + 2) * channels
     edge, line = np.zeros(size * row, np.float32), np.zeros(padded, np.float32)
-    for band in range(count * down * shard // num_shards, count * down * (shard + 1) // num_shards):
-        top = band % down * side - 1
-        rows, start = source, (band // down * height + top) * row
+    for strip in range(count * down * shard // num_shards, count * down * (shard + 1) // num_shards):
+        top = strip % down * side - 1
+        rows, start = source, (strip // down * height + top) * row
         if top < 0 or top + size > height:
             for i in range(size):
                 inside = 0 <= top + i < height  # a row outside is 0 times one inside
@@ -79,7 +79,7 @@ def _to_tiles(
         for a in range(size):
             _mix(line, channels, transform[a], rows, start, row, row, None)
             for b in range(size):
-                weights, to = transform[b], (a * size + b) * place + band * across * channels
+                weights, to = transform[b], (a * size + b) * place + strip * across * channels
                 for x in range(across):
                     _mix(out, to + x * channels, weights, line, x * side * channels, channels, channels, None)
 
@@ -93,15 +93,15 @@ def _from_tiles(
     size, place = side + 2, tiles.shape[1] * channels
     down, run = -(-height // side), -(-width // side) * channels
     lines = np.empty(side * size * run, np.float32)
-    for band in range(count * down * shard // num_shards, count * down * (shard + 1) // num_shards):
-        top = band % down * side
+    for strip in range(count * down * shard // num_shards, count * down * (shard + 1) // num_shards):
+        top = strip % down * side
         rows = min(side, height - top)
         for b in range(size):
             for y in range(rows):
-                start = b * place + band * run
+                start = b * place + strip * run
                 _mix(lines, (y * size + b) * run, transform[y], source, start, size * place, run, None)
         for y in range(rows):
-            to = (band // down * height + top + y) * width * channels
+            to = (strip // down * height + top + y) * width * channels
             for x in range(width):
                 start = y * size * run + x // side * channels
                 _mix(out, to + x * channels, transform[x % side], lines, start, run, channels, bias)

@@ -54,7 +54,7 @@ def test_each_pool_matches_a_plain_loop(seed):
     sampler = world.sampler(per_class=4, beta=2)
     anchors = np.flatnonzero(world.labels == seed)[:4]
     classes, instances = world.pools(anchors, classes=3 * (24 // 4 - 1), instances=2 * 20)
-    found = sampler.class_pool(world.embeddings[anchors], seed, alpha=3, room=20)
+    found = sampler.class_pool(world.embeddings[anchors], seed, alpha=3, num_others=20)
     assert found.tolist() == classes
     assert sampler.instance_pool(world.embeddings[anchors], found, 20, world.embed).tolist() == instances
 
