@@ -20,11 +20,11 @@ from metriclab.range_checks import is_whole
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Task = Callable[[int, int, int], object]  # takes the worker's number, and the first and stop of its piece
+Task = Callable[[int, int, int], object]  # takes the worker's number, and the first and stop of its chunk
 
 # Below these, waking a thread costs more than it saves.
-_SMALLEST_PIECE = 8192  # visits to a row
-_SMALLEST_PRODUCT = 1 << 23  # multiply-adds
+_MIN_CHUNK = 8192  # visits to a row
+_MIN_PRODUCT = 1 << 23  # multiply-adds
 
 
 def blocks(stop: int, size: int, start: int = 0) -> list[slice]:
@@ -37,7 +37,7 @@ def blas() -> ThreadpoolController:
 
 
 class Workers(ThreadPoolExecutor):
-    """The calling thread is worker 0."""
+    """A thread pool that divides rows or nodes into chunks. The calling thread is worker 0."""
 
     def __init__(self, n_jobs: int | None) -> None:
         self.count = _thread_count(n_jobs)
@@ -55,32 +55,32 @@ class Workers(ThreadPoolExecutor):
     def product(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """`left @ right`, in blocks of rows whose size depends on the shapes alone."""
         out = np.empty((len(left), right.shape[1]), np.result_type(left, right))
-        size = max(128, -(-len(left) // 16), _SMALLEST_PRODUCT // right.size)
+        size = max(128, -(-len(left) // 16), _MIN_PRODUCT // right.size)
         self.each(lambda rows: np.matmul(left[rows], right, out=out[rows]), blocks(len(left), size))
         return out
 
     def over_range(self, task: Task, length: int, cost: int, longest: int = 4096) -> None:
-        """For items that each cost `cost`, at most `longest` at a time."""
-        step = min(longest, max(_SMALLEST_PIECE // cost, -(-length // (4 * self.count)), 1))
+        """Run `task` on chunks of `length` items that each cost `cost`, at most `longest` at a time."""
+        step = min(longest, max(_MIN_CHUNK // cost, -(-length // (4 * self.count)), 1))
         self._run(task, [*range(0, length, step), length], self.count)
 
-    def over_nodes(self, task: Task, sizes: np.ndarray, most_workers: int | None = None) -> None:
-        """For nodes that hold `sizes` rows."""
-        count = min(self.count, most_workers or self.count)
+    def over_nodes(self, task: Task, sizes: np.ndarray, max_workers: int | None = None) -> None:
+        """Run `task` on chunks of nodes, balanced by the nodes' numbers of rows, `sizes`."""
+        count = min(self.count, max_workers or self.count)
         done = np.cumsum(sizes, dtype=np.int64)
-        pieces = min(8 * count, 1 + done[-1] // _SMALLEST_PIECE)
-        cuts = np.searchsorted(done, done[-1] * np.arange(1, pieces) // pieces)
+        chunks = min(8 * count, 1 + done[-1] // _MIN_CHUNK)
+        cuts = np.searchsorted(done, done[-1] * np.arange(1, chunks) // chunks)
         self._run(task, [0, *cuts.tolist(), len(sizes)], count)
 
     def _run(self, task: Task, bounds: Sequence[int], count: int) -> None:
-        pieces = iter(list(pairwise(bounds)))
+        chunks = iter(list(pairwise(bounds)))
 
         def work(worker: int) -> None:
             try:
-                for first, stop in pieces:
+                for first, stop in chunks:
                     task(worker, first, stop)
             finally:
-                list(pieces)  # after an error or Ctrl-C, the others find nothing more to do
+                list(chunks)  # after an error or Ctrl-C, the others find nothing more to do
 
         others = [self.submit(work, worker) for worker in range(1, min(count, len(bounds) - 1))]
         work(0)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from metriclab.reports import naming
-from metriclab.reports.finding import LeftOut, Run, Scores, find_runs, fractions, with_short_paths
+from metriclab.reports.discovery import LeftOut, Run, Scores, find_runs, score_keys, with_short_paths
 from metriclab.reports.intervals import Estimate
 from metriclab.reports.naming import RANKED_BY
 from metriclab.reports.paths import relative, without_folders
@@ -19,27 +19,57 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Row:
-    """Runs that differ only in their seed, or the models that they started from."""
+    """One line of a table: runs that differ only in their seed, or the models that they started from.
+
+    Attributes:
+        name: The settings that set it apart from the other rows.
+        runs: One run for each seed, each with its `path`, `seed` and `scores`.
+        untrained: Whether the row shows the runs' starting models.
+        difference: Its MAP@R minus the best row's, paired by seed where possible. None for the best row.
+    """
 
     name: str
-    runs: list[Run]  # one for each seed
+    runs: list[Run]
     untrained: bool = False
-    difference: Estimate | None = None  # from the best row, in `RANKED_BY`; None for the best itself
+    difference: Estimate | None = None
 
     def values(self, metric: str) -> dict[int, float]:
-        """Each seed's score."""
+        """List a score seed by seed.
+
+        Args:
+            metric: A score's key, such as "map@r".
+
+        Returns:
+            Each seed's score, as a fraction.
+
+        Raises:
+            KeyError: If a run lacks the score.
+        """
         return {run.seed: self._scores(run)[metric] for run in self.runs}
 
     def has(self, metric: str) -> bool:
+        """Return whether every run of the row has the score `metric`."""
         return all(metric in self._scores(run) for run in self.runs)
 
     def estimate(self, metric: str) -> Estimate:
+        """Average a score over the seeds.
+
+        Args:
+            metric: A score's key, such as "map@r".
+
+        Returns:
+            The `mean`, and the `margin` of its 95% interval, which is None for a single result.
+
+        Raises:
+            KeyError: If a run lacks the score.
+        """
         values = list(self.values(metric).values())
         # Pretrained weights give one result whatever the seed, which is no sample to draw an interval from.
         return Estimate.of(values[:1] if self.untrained and len(set(values)) == 1 else values)
 
     @property
     def verdict(self) -> str:
+        """How it compares with the best row: "best", "worse", "better", "within noise" or "too few seeds"."""
         if self.difference is None:
             return "best"
         return "too few seeds" if self.difference.margin is None else self.difference.verdict
@@ -50,36 +80,66 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows that were all scored on the same part of the same split, the best first and the untrained last."""
+    """Rows that were all scored on the same part of the same split.
+
+    Attributes:
+        data: The data set's name.
+        part: "test", or "val" for runs without test scores.
+        fingerprint: The digest that identifies the split.
+        title: The line above the table.
+        heading: A shorter title, for use beside other tables.
+        metrics: The scores asked for, or else all that every run has.
+        columns: The scores asked for, or else the first Recall@K and MAP@R.
+        rows: The best by MAP@R first, and the untrained models last.
+        notes: Sentences to print under the table.
+    """
 
     data: str
     part: str
     fingerprint: str
     title: str
-    heading: str  # beside other tables
-    metrics: list[str]  # those asked for, or else all that every run has
-    columns: list[str]  # those asked for, or else the headline's
+    heading: str
+    metrics: list[str]
+    columns: list[str]
     rows: list[Row]
     notes: list[str]
 
     def is_best(self, row: Row, metric: str) -> bool:
-        """Whether it has the highest mean, as shown, of two or more rows."""
+        """Return whether `row` has the highest mean `metric`, as rounded for display, of two or more rows."""
         means = [round(each.estimate(metric).mean, 4) for each in self.rows if each.has(metric)]
         return len(means) > 1 and row.has(metric) and round(row.estimate(metric).mean, 4) == max(means)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` returns.
+
+    Attributes:
+        tables: One `Table` for each split and part that runs were scored on.
+        left_out: The jobs and runs that have no row, each with its `path`, `status` and `reason`.
+        folders: The name to show for each run's folder, relative to the others.
+        swept: The settings that sweeps were asked to vary.
+    """
+
     tables: list[Table]
     left_out: list[LeftOut]
-    folders: dict[Path, str]  # how to show each run's folder: relative to the others
-    swept: list[str]  # the settings that sweeps were asked to vary
+    folders: dict[Path, str]
+    swept: list[str]
 
 
 def compare(paths: Sequence[Path], metrics: Sequence[str] = ()) -> Comparison:
-    """Compare the runs in and below `paths`. Runs whose data or splits differ go into different tables.
+    """Rank runs by MAP@R, with means and 95% intervals over their seeds.
 
-    `metrics` names the scores to show. Those that a run lacks are computed from its stored embeddings.
+    Args:
+        paths: Folders of runs, sweeps or studies. They are searched at any depth.
+        metrics: The scores to show, such as "recall@10". Those that a run lacks are computed from its stored
+            embeddings. The default shows the first Recall@K and MAP@R.
+
+    Returns:
+        The `Comparison`. Runs whose data or splits differ are in different tables.
+
+    Raises:
+        InputError: If a path holds no run, or no run has or can give one of `metrics`.
     """
     found = find_runs(paths)
     runs: dict[Hashable, Run] = {}
@@ -100,12 +160,12 @@ def compare(paths: Sequence[Path], metrics: Sequence[str] = ()) -> Comparison:
             )
 
     scored = with_scores(list(runs.values()), metrics)
-    tables = [_table(alike, found.swept, metrics) for alike in _grouped(scored, lambda run: run.scored_on)]
+    tables = [_table(group, found.swept, metrics) for group in _grouped(scored, lambda run: run.scored_on)]
     uses = Counter(table.data for table in tables)
     for index, table in enumerate(tables):
         if uses[table.data] > 1:
-            namesakes = [other.rows[0].runs[0] for other in tables if other.data == table.data]
-            marks = naming.split_marks(table.rows[0].runs[0], namesakes)
+            same_name = [other.rows[0].runs[0] for other in tables if other.data == table.data]
+            marks = naming.split_marks(table.rows[0].runs[0], same_name)
             tables[index] = replace(
                 table, title=f"{table.title} ({marks})", heading=f"{table.data} ({marks})"
             )
@@ -121,17 +181,17 @@ def caveats(run: Run) -> list[str]:
     return []
 
 
-def _table(runs: list[Run], swept: Sequence[str], asked: Sequence[str]) -> Table:
+def _table(runs: list[Run], swept: Sequence[str], requested: Sequence[str]) -> Table:
     first, part = runs[0], str(runs[0].part)
-    methods = [sorted(alike, key=lambda run: run.seed) for alike in _grouped(runs, _settings_of)]
-    names, others = naming.row_names([alike[0] for alike in methods], swept)
-    rows = _ranked(Row(name, alike) for name, alike in zip(names, methods, strict=True))
+    methods = [sorted(group, key=lambda run: run.seed) for group in _grouped(runs, _settings_of)]
+    names, others = naming.row_names([group[0] for group in methods], swept)
+    rows = _ranked(Row(name, group) for name, group in zip(names, methods, strict=True))
     rows += _ranked(_baselines([run for run in runs if run.metrics["baseline"]]))
     rows[1:] = [replace(row, difference=_difference(row, rows[0])) for row in rows[1:]]
 
     others = [key for key in others if key != "code"]
     notes = [f"The rows also differ in {', '.join(others)}."] if others else []
-    if any(naming.varying(alike, ["code"]) for alike in _grouped(runs, _classes_of)):
+    if any(naming.varying(group, ["code"]) for group in _grouped(runs, _classes_of)):
         notes.append("The code differs: runs from before and after an edit to it stand in separate rows.")
     unimproved: dict[str, list[str]] = {}
     for row in rows:
@@ -140,7 +200,7 @@ def _table(runs: list[Run], swept: Sequence[str], asked: Sequence[str]) -> Table
             unimproved.setdefault(naming.baseline_name(row.runs[0]), []).append(seeds)
     for name, where in unimproved.items():
         notes.append(f"The {name} model won on validation, and was kept, in: {'; '.join(where)}.")
-    if lacking := [naming.metric_name(key) for key in asked if not all(row.has(key) for row in rows)]:
+    if lacking := [naming.metric_name(key) for key in requested if not all(row.has(key) for row in rows)]:
         notes.append(
             f"A dash stands where {', '.join(lacking)} was not scored, and no stored embeddings give it."
         )
@@ -148,16 +208,16 @@ def _table(runs: list[Run], swept: Sequence[str], asked: Sequence[str]) -> Table
 
     data = naming.data_name(first)
     title = f"{data}: {naming.PARTS[part]} scores on {naming.part_size(first, part)}"
-    metrics = [key for key in fractions(first.scores) if all(key in run.scores for run in runs)]
-    metrics, columns = list(asked or metrics), list(asked or naming.headline_metrics(metrics))
+    metrics = [key for key in score_keys(first.scores) if all(key in run.scores for run in runs)]
+    metrics, columns = list(requested or metrics), list(requested or naming.headline_metrics(metrics))
     return Table(data, part, first.record["fingerprint"], title, data, metrics, columns, rows, notes)
 
 
 def _baselines(runs: list[Run]) -> list[Row]:
     keys = naming.baseline_keys(runs)
     models = _grouped(runs, lambda run: repr([run.settings.get(key) for key in keys]))
-    names = naming.baseline_names([alike[0] for alike in models])
-    seeds = [sorted({run.seed: run for run in alike}.items()) for alike in models]
+    names = naming.baseline_names([group[0] for group in models])
+    seeds = [sorted({run.seed: run for run in group}.items()) for group in models]
     return [Row(name, [run for _, run in its], True) for name, its in zip(names, seeds, strict=True)]
 
 

@@ -10,17 +10,18 @@ from metriclab.storage import replacing
 
 PAGES = (".html", ".htm")
 _TEXTS = {".md": tables.as_markdown, ".tex": tables.as_latex, ".txt": tables.as_text}
-_BEGINNINGS = (
+_SIGNATURES = (
     rb"<!doctype html>(.*\n){,9}<title>[^<]* metriclab</title>",
     rb".*: (test|validation) scores on [\d,]+ .*\s+(\| )?Run +(\| )?Seeds",
     rb"(### )?Side by side: (test|validation) scores on \d+ data sets\s+(\| )?Run ",
     rb"% Needs \\usepackage\{booktabs,graphicx\}\.",
     rb'"data","split","part","run","seeds",',
 )
-REPORT = Kind("a report", rb"\A(%b)" % b"|".join(_BEGINNINGS), (*PAGES, ".md", ".csv", ".tex", ".txt"))
+REPORT = Kind("a report", rb"\A(%b)" % b"|".join(_SIGNATURES), (*PAGES, ".md", ".csv", ".tex", ".txt"))
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:
+    """Write a comparison in the format that the extension of `path` names."""
     suffix, path = path.suffix.lower(), output_file(path, REPORT)
     if suffix == ".csv":
         tables.write_spreadsheet(comparison, path)
@@ -33,6 +34,16 @@ def write_comparison(comparison: Comparison, path: Path) -> None:
 
 
 def write_run_page(run: Path, path: Path, metrics: Sequence[str] = ()) -> None:
+    """Write one run's report as an HTML file.
+
+    Args:
+        run: The run's folder.
+        path: The file to write. It may replace an earlier report, but no other file.
+        metrics: The scores at the top of the page, as for `run_page`.
+
+    Raises:
+        InputError: If `path` holds something other than a report, or as for `run_page`.
+    """
     from metriclab.reports.pages import run_page
 
     _write(output_file(path, REPORT), run_page(run, metrics))

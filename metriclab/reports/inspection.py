@@ -9,12 +9,12 @@ from metriclab.data.readers.vectors import read_vectors
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.evaluation import RetrievalTask
-from metriclab.reports.finding import Run
+from metriclab.reports.discovery import Run
 from metriclab.reports.rankings import Rankings, task_of, without_junk
 from metriclab.runs.folder import RunFolder
 
 _PAIRS = 40_000
-_PRODUCTS = 5e10  # enough for every query of CUB and Cars
+_MAX_MULTIPLICATIONS = 5e10  # enough for every query of CUB and Cars
 _POINTS = 480
 
 
@@ -30,9 +30,11 @@ class Confusion:
 
 @dataclass(frozen=True)
 class MappedClass:
+    """One class's points in the t-SNE plot."""
+
     label: str
     paths: list[str]
-    places: np.ndarray  # points × 2, within 0..1
+    coordinates: np.ndarray  # points × 2, within 0..1
 
 
 def stored_embeddings(run: Run) -> list[Samples]:
@@ -59,14 +61,14 @@ def stored_task(run: Run) -> tuple[RetrievalTask, np.ndarray] | None:
 
 
 def pair_similarities(task: RetrievalTask) -> tuple[np.ndarray, np.ndarray]:
-    """Cosines of random queries with right answers, and with wrong ones."""
+    """Cosines of random queries with positives, and with negatives."""
     random = np.random.default_rng(0)
     queries = random.choice(np.flatnonzero(task.relevant), _PAIRS)
     labels, order = task.labels[queries], task.gallery_labels.argsort(kind="stable")
     first, last = (task.gallery_labels[order].searchsorted(labels, side) for side in ("left", "right"))
 
-    def measure(rows: np.ndarray, right: bool) -> np.ndarray:
-        kept = (task.gallery_labels[rows] == labels) == right
+    def measure(rows: np.ndarray, positive: bool) -> np.ndarray:
+        kept = (task.gallery_labels[rows] == labels) == positive
         scores = task.pair_scores(queries[kept], rows[kept])
         return scores[~np.isnan(scores)]
 
@@ -75,7 +77,7 @@ def pair_similarities(task: RetrievalTask) -> tuple[np.ndarray, np.ndarray]:
 
 def confusions(task: RetrievalTask, count: int) -> tuple[list[Confusion], int]:
     """The commonest mistakes of the nearest neighbour, and the number of queries that were ranked."""
-    rankings = Rankings.of(task, 1, _PRODUCTS)
+    rankings = Rankings.of(task, 1, _MAX_MULTIPLICATIONS)
     labels, found = task.labels[rankings.queries], task.gallery_labels[rankings.neighbours[:, 0]]
     sizes = np.bincount(labels).tolist()
     mistakes = Counter(zip(labels[labels != found].tolist(), found[labels != found].tolist(), strict=True))
@@ -98,9 +100,10 @@ def embedding_map(task: RetrievalTask, paths: np.ndarray, count: int) -> list[Ma
     if len(points) < 4:
         return []
     perplexity = min(30, (len(points) - 1) / 3)
-    places = TSNE(perplexity=perplexity, init="random", max_iter=600, random_state=0).fit_transform(points)
-    places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-9)
-    parts = np.split(places, np.cumsum([len(rows) for rows in members.values()])[:-1])
+    tsne = TSNE(perplexity=perplexity, init="random", max_iter=600, random_state=0)
+    coordinates = tsne.fit_transform(points)
+    coordinates = (coordinates - coordinates.min(axis=0)) / np.maximum(np.ptp(coordinates, axis=0), 1e-9)
+    parts = np.split(coordinates, np.cumsum([len(rows) for rows in members.values()])[:-1])
     return [
         MappedClass(task.classes[label], paths[rows].tolist(), part)
         for (label, rows), part in zip(members.items(), parts, strict=True)

@@ -14,8 +14,15 @@ from metriclab.evaluation import QueryScores
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean with its 95% interval.
+
+    Attributes:
+        mean: The mean of the values.
+        margin: Half the width of Student's 95% interval, or None for a single value.
+    """
+
     mean: float
-    margin: float | None  # half the width of Student's 95% interval; None for a single value
+    margin: float | None
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Self:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from metriclab.reports.finding import Run
+from metriclab.reports.discovery import Run
 from metriclab.reports.paths import without_home
 
 _GROUPS = (
@@ -104,8 +104,8 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
     for group in {"data", "experiment"}.intersection(chosen):
         if all(len({run.config["choices"].get(group) for run in table}) == 1 for table in tables):
             chosen.remove(group)
-    usual_miners = all(run.config["choices"].get("miner") == _usual_miner(run) for run in runs)
-    shown = [group for group in chosen if group != "miner" or group in swept or not usual_miners]
+    default_miners = all(run.config["choices"].get("miner") == _default_miner(run) for run in runs)
+    shown = [group for group in chosen if group != "miner" or group in swept or not default_miners]
     pairs = {(choice.get("miner"), choice.get("sampler")) for choice in choices}
     if "miner" in shown and len(pairs) == len(dict(pairs)):
         shown = [group for group in shown if group != "sampler"]  # the miner has chosen it
@@ -116,7 +116,7 @@ def row_names(runs: Sequence[Run], swept: Sequence[str] = ()) -> tuple[list[str]
     for method in methods:
         same = {run.path for run, its in zip(runs, methods, strict=True) if its == method}
         alike = ([run for run in table if run.path in same] for table in tables)
-        needed.append([key for each in alike for key in _telling_apart(each, [*asked, *varying(each)])])
+        needed.append([key for each in alike for key in _distinguishing_keys(each, [*asked, *varying(each)])])
     # A setting of a choice that varies, such as a margin, means something else in each, so it stays with it.
     common = [key for key in varying(runs) if key.partition(".")[0] not in chosen]
     named = [*asked, *(key for key in common if any(key in keys for keys in needed))]
@@ -145,19 +145,19 @@ def baseline_names(runs: Sequence[Run]) -> list[str]:
     names, keys = [], baseline_keys(runs)
     for run in runs:
         alike = [other for other in runs if baseline_name(other) == baseline_name(run)]
-        marks = [_override(key, run.settings.get(key)) for key in _telling_apart(alike, keys)]
+        marks = [_override(key, run.settings.get(key)) for key in _distinguishing_keys(alike, keys)]
         names.append(" ".join([baseline_name(run), *marks]))
     return names
 
 
-def split_marks(run: Run, namesakes: Sequence[Run]) -> str:
+def split_marks(run: Run, same_name: Sequence[Run]) -> str:
     """What tells this run's split from those of other runs on data of the same name."""
-    keys = varying(namesakes, ("data.split_seed", "data.fold", "data.val_fraction", "data.test_fraction"))
+    keys = varying(same_name, ("data.split_seed", "data.fold", "data.val_fraction", "data.test_fraction"))
     marks = [_override(key, run.settings.get(key)) for key in keys]
     return ", ".join([*marks, f"split {run.record['fingerprint'][:8]}"])
 
 
-def _telling_apart(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+def _distinguishing_keys(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
     """Each of `keys` that tells apart some runs that the earlier keys do not."""
     kept, marks = [], [""] * len(runs)
     for key in dict.fromkeys(keys):
@@ -175,7 +175,7 @@ def _on_any_data(run: Run) -> dict[str, Any]:
     return choices | {"experiment": f"*_{kind}"} if kind and data == choices.get("data") else choices
 
 
-def _usual_miner(run: Run) -> str | None:
+def _default_miner(run: Run) -> str | None:
     return (run.config.get("loss") or {}).get("default_miner")
 
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from metriclab.errors import InputError
 from metriclab.reports import colours, inspection, naming, plots, tables
 from metriclab.reports.comparison import Comparison, Table, caveats
-from metriclab.reports.finding import Run, fractions, with_short_paths
+from metriclab.reports.discovery import Run, score_keys, with_short_paths
 from metriclab.reports.naming import RANKED_BY
 from metriclab.reports.paths import shortened
 from metriclab.reports.pictures import read_pictures
@@ -22,7 +22,19 @@ _CONFUSIONS = 10
 
 
 def run_page(path: Path, metrics: Sequence[str] = ()) -> str:
-    """One run's page, headed by `metrics`. Whatever the run does not hold, or not yet, is left out."""
+    """Render one run's report. Whatever the run does not hold, or not yet, is left out.
+
+    Args:
+        path: The run's folder.
+        metrics: The scores at the top of the page. Those that the run lacks are computed from its stored
+            embeddings. The default is the first Recall@K, MAP@R and R-precision.
+
+    Returns:
+        An HTML page with no script and nothing to fetch.
+
+    Raises:
+        InputError: If the folder is not a run, one of its files is damaged, or a score cannot be computed.
+    """
     run, folder = with_short_paths([Run.read(path)])[0], RunFolder(path)
     shown: dict[str, Any] = {"finished": folder.finished, "pictures": read_pictures(folder), "inside": None}
     if naming.recall_ks(run.scores):
@@ -45,6 +57,14 @@ def run_page(path: Path, metrics: Sequence[str] = ()) -> str:
 
 
 def comparison_page(comparison: Comparison) -> str:
+    """Render a comparison's report.
+
+    Args:
+        comparison: The result of `compare`.
+
+    Returns:
+        An HTML page with no script and nothing to fetch.
+    """
     return _render("comparison.html", comparison=comparison, wide=SideBySide.of(comparison), span=_span)
 
 
@@ -98,7 +118,7 @@ def _render(template: str, **values: Any) -> str:
         naming=naming,
         tables=tables,
         caveats=caveats,
-        fractions=fractions,
+        score_keys=score_keys,
         median=np.median,
         RANKED_BY=RANKED_BY,
     )

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from metriclab.reports import colours
-from metriclab.reports.finding import Scores
+from metriclab.reports.discovery import Scores
 from metriclab.reports.naming import recall_ks
 
 Arguments = ParamSpec("Arguments")
@@ -79,12 +79,15 @@ def recall(axes: Axes, scores: Scores, baseline: Scores | None, baseline_name: s
 
 
 @_plot(4.9, 2.7)
-def similarities(axes: Axes, right: np.ndarray, wrong: np.ndarray) -> None:
-    edges = np.histogram_bin_edges(np.concatenate([right, wrong]).round(6), 50)
-    for name, values, colour in [("Same class", right, colours.RIGHT), ("Other class", wrong, colours.WRONG)]:
+def similarities(axes: Axes, positive: np.ndarray, negative: np.ndarray) -> None:
+    edges = np.histogram_bin_edges(np.concatenate([positive, negative]).round(6), 50)
+    for name, values, colour in [
+        ("Same class", positive, colours.RIGHT),
+        ("Other class", negative, colours.WRONG),
+    ]:
         if len(values):
-            shares = np.histogram(values, edges)[0] / len(values)
-            axes.stairs(shares, edges, fill=True, color=colour, alpha=0.45, linewidth=0, label=name)
+            fractions = np.histogram(values, edges)[0] / len(values)
+            axes.stairs(fractions, edges, fill=True, color=colour, alpha=0.45, linewidth=0, label=name)
     axes.set_xlabel("Cosine similarity")
     _show_percent(axes)
     _legend(axes)

@@ -9,27 +9,27 @@ from metriclab.data.cameras import JUNK
 from metriclab.data.samples import Samples, sample_of
 from metriclab.evaluation import RetrievalTask
 
-_FEWEST_QUERIES = 200
-_PER_TURN = 10  # queries of a class, so that each class in the sample can be judged
-_SORTING = 200  # ranking a pair costs about as much as this many more dimensions
+_MIN_QUERIES = 200
+_QUERIES_PER_CLASS = 10  # so that each class in the sample can be judged
+_SORTING_COST = 200  # ranking a pair costs about as much as this many more dimensions
 
 
 @dataclass(frozen=True)
 class Rankings:
-    """Every array has one entry for each sampled query, in random order."""
+    """What a sample of queries retrieves. Every array has one entry for each, in random order."""
 
     queries: np.ndarray  # rows of the task's queries
     neighbours: np.ndarray  # queries × depth gallery rows, nearest first; -1 past the last
     map_at_r: np.ndarray
 
     @classmethod
-    def of(cls, task: RetrievalTask, depth: int, products: float) -> Self:
-        """Rank as many of the scored queries as about `products` multiplications allow."""
+    def of(cls, task: RetrievalTask, depth: int, multiplications: float) -> Self:
+        """Rank as many of the scored queries as about `multiplications` multiplications allow."""
         size, width = task.gallery.shape
         scored = np.flatnonzero(task.relevant)
-        count = max(_FEWEST_QUERIES, int(products / size / (width + _SORTING)))
+        count = max(_MIN_QUERIES, int(multiplications / size / (width + _SORTING_COST)))
         queries = np.random.default_rng(0).permutation(
-            scored[sample_of(task.labels[scored], count, _PER_TURN)]
+            scored[sample_of(task.labels[scored], count, _QUERIES_PER_CLASS)]
         )
         return cls(queries, *task.rank(queries, depth))
 
@@ -37,12 +37,14 @@ class Rankings:
 def task_of(queries: Samples, gallery: Samples | None) -> RetrievalTask:
     """The task of ranking by cosine, as a search does. The samples' `vectors` are their embeddings."""
     return RetrievalTask(
-        unit(queries), gallery=unit(gallery) if gallery else None, **protocol_of(queries, gallery)
+        _normalised(queries),
+        gallery=_normalised(gallery) if gallery else None,
+        **protocol_of(queries, gallery),
     )
 
 
 def protocol_of(queries: Samples, gallery: Samples | None) -> dict[str, Any]:
-    """The evaluator's arguments that say which rows are right for a query, and which are left out."""
+    """The evaluator's arguments that say which rows are positives for a query, and which are excluded."""
     sides = {"": queries, "gallery_": gallery}
     names = ("labels", "groups", "cameras")
     return {prefix + name: getattr(side, name, None) for prefix, side in sides.items() for name in names}
@@ -53,7 +55,7 @@ def without_junk(samples: Samples) -> Samples:
     return samples if samples.cameras is None else samples.take(~np.isin(samples.labels, JUNK))
 
 
-def unit(samples: Samples) -> np.ndarray:
+def _normalised(samples: Samples) -> np.ndarray:
     """Their vectors at length 1. A head of the user's own may give any length, even 0."""
     assert samples.vectors is not None
     vectors = samples.vectors + ~samples.vectors.any(axis=1, keepdims=True)

@@ -8,22 +8,22 @@ from typing import Any
 
 from metriclab.errors import InputError, unknown
 from metriclab.evaluation import RERANK_SETTINGS, evaluate
-from metriclab.reports.finding import Run, fractions
+from metriclab.reports.discovery import Run, score_keys
 from metriclab.reports.inspection import stored_embeddings
 from metriclab.reports.rankings import protocol_of
 
 _EXTRAS = {"map": "map", "mrr": "mrr", "nmi": "nmi", "knn_accuracy": "knn", "forest_accuracy": "forest"}
-_RATE = r"tar@far=(0\.\d+|\d(\.\d+)?e-\d+)"
-_KEPT = ("metric", "probe_fraction", "seed")  # of the run's evaluator
-_USUAL = ("recall@1", "precision@1", "r_precision", "map@r", *_EXTRAS, "tar@far=0.001")
+_TAR_AT_FAR = r"tar@far=(0\.\d+|\d(\.\d+)?e-\d+)"
+_INHERITED_SETTINGS = ("metric", "probe_fraction", "seed")  # of the run's evaluator
+_SUGGESTED = ("recall@1", "precision@1", "r_precision", "map@r", *_EXTRAS, "tar@far=0.001")
 
 
 def with_scores(runs: Sequence[Run], metrics: Sequence[str]) -> list[Run]:
     """The runs, with those of `metrics` that they lack and whose embeddings can give."""
-    stored = {key for run in runs for key in fractions(run.scores)}
+    stored = {key for run in runs for key in score_keys(run.scores)}
     for key in metrics:
         if key not in stored and not _settings([key]):
-            raise unknown("score", key, {*stored, *_USUAL})
+            raise unknown("score", key, {*stored, *_SUGGESTED})
     runs = [_rescored(run, [key for key in metrics if key not in run.scores]) for run in runs]
     for key in metrics:
         if runs and not any(key in run.scores for run in runs):
@@ -39,7 +39,7 @@ def _settings(metrics: Sequence[str]) -> dict[str, Any]:
     metrics = [key.removeprefix("reranked_") for key in metrics]
     settings: dict[str, list[Any]] = {
         "ks": [int(found[2]) for key in metrics if (found := re.fullmatch(r"(recall|precision)@(\d+)", key))],
-        "fars": [float(found[1]) for key in metrics if (found := re.fullmatch(_RATE, key))],
+        "fars": [float(found[1]) for key in metrics if (found := re.fullmatch(_TAR_AT_FAR, key))],
         "extras": [_EXTRAS[key] for key in metrics if key in _EXTRAS],
     }
     return {name: values for name, values in settings.items() if values}
@@ -51,10 +51,10 @@ def _rescored(run: Run, missing: Sequence[str]) -> Run:
     if not settings or run.config.get("distance") or not (sides := stored_embeddings(run)):
         return run
     queries, gallery = sides[0], sides[1] if len(sides) > 1 else None
-    keys = _KEPT + RERANK_SETTINGS * any(key.startswith("reranked_") for key in missing)
+    keys = _INHERITED_SETTINGS + RERANK_SETTINGS * any(key.startswith("reranked_") for key in missing)
     kept = {key: value for key, value in run.config["evaluator"].items() if key in keys}
-    given: dict[str, Any] = protocol_of(queries, gallery) | {"gallery": gallery.vectors if gallery else None}
-    scores = evaluate(queries.vectors, **given, **kept, **settings)
+    data: dict[str, Any] = protocol_of(queries, gallery) | {"gallery": gallery.vectors if gallery else None}
+    scores = evaluate(queries.vectors, **data, **kept, **settings)
     if not math.isclose(scores["map@r"], run.scores["map@r"], abs_tol=1e-4):  # they were scored another way
         return run
     added = {key: scores[key] for key in missing if key in scores}

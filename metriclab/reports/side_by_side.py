@@ -10,6 +10,8 @@ from metriclab.reports.comparison import Comparison, Row, Table, caveats
 
 @dataclass(frozen=True)
 class SideBySide:
+    """Several data sets' tables, joined on the names of their methods."""
+
     title: str
     tables: list[Table]
     lines: dict[str, list[Row | None]]  # by name: its row in each table. The untrained models come last
@@ -24,8 +26,8 @@ class SideBySide:
             return None
         trained, untrained = (
             [
-                (place, row)
-                for place, table in enumerate(tables)
+                (index, row)
+                for index, table in enumerate(tables)
                 for row in table.rows
                 if row.untrained == kind
             ]
@@ -34,8 +36,8 @@ class SideBySide:
         methods = naming.row_names([row.runs[0] for _, row in trained], comparison.swept)[0]
         names = methods + naming.baseline_names([row.runs[0] for _, row in untrained])
         lines: dict[str, list[Row | None]] = {name: [None] * len(tables) for name in names}
-        for name, (place, row) in zip(names, trained + untrained, strict=True):
-            lines[name][place] = row
+        for name, (index, row) in zip(names, trained + untrained, strict=True):
+            lines[name][index] = row
 
         seeds = sorted({len(row.runs) for _, row in trained})
         notes = [f"Seeds for each score: {seeds[0]}{f' to {seeds[-1]}' * (len(seeds) > 1)}."]

@@ -16,8 +16,8 @@ from metriclab.reports.side_by_side import SideBySide
 from metriclab.spreadsheets import write_csv
 
 _LATEX = str.maketrans(
-    {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    | {sign: f"{{{sign}}}" for sign in "[]*"}  # after \\ or a rule, these would be read as its arguments
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {char: f"{{{char}}}" for char in "[]*"}  # after \\ or a rule, these would be read as its arguments
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -38,22 +38,25 @@ class _Grid:
 
     title: str
     cells: list[list[str]]  # the headings first
-    sides: str  # l or r for each column
+    alignments: str  # l or r for each column
     trained: int  # rows, before those of the untrained models
     notes: list[str]
     groups: list[tuple[str, int]]  # after the first column: a heading above so many columns
 
 
 def percent(estimate: Estimate, signed: bool = False) -> str:
+    """Format an estimate in percent, with its margin if it has one."""
     mean = f"{100 * estimate.mean:{'+' * signed}.2f}".replace("-", "−")
     return mean if estimate.margin is None else f"{mean} ± {100 * estimate.margin:.2f}"
 
 
 def score(row: Row | None, metric: str) -> str:
+    """Format a row's mean score, or a dash if it has none."""
     return percent(row.estimate(metric)) if row and row.has(metric) else "–"
 
 
 def legend(comparison: Comparison, differences: bool = True) -> str:
+    """Explain the scores in a sentence, and with `differences` the "From best" column too."""
     seeds = [len(row.runs) for table in comparison.tables for row in table.rows]
     scores, difference = "Scores are in %", f'"From best" is the difference in {metric_name(RANKED_BY)}'
     if max(seeds, default=0) < 2:
@@ -65,6 +68,14 @@ def legend(comparison: Comparison, differences: bool = True) -> str:
 
 
 def as_text(comparison: Comparison) -> str:
+    """Format a comparison for a terminal.
+
+    Args:
+        comparison: The result of `compare`.
+
+    Returns:
+        Aligned tables in percent, with their notes and the runs that were left out.
+    """
     blocks = []
     for grid in _grids(comparison, _plain, "{}"):
         header, *rows = _aligned(grid)
@@ -77,12 +88,20 @@ def as_text(comparison: Comparison) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
+    """Format a comparison as Markdown.
+
+    Args:
+        comparison: The result of `compare`.
+
+    Returns:
+        A heading and a pipe table for each table, with the best score of each column in bold.
+    """
     blocks = []
     for grid in _grids(comparison, _markdown, "**{}**"):
         header, *rows = _aligned(grid)
         rule = [
-            "-" * (cell_len(cell) - 1) + {"l": "-", "r": ":"}[side]
-            for cell, side in zip(header, grid.sides, strict=True)
+            "-" * (cell_len(cell) - 1) + {"l": "-", "r": ":"}[alignment]
+            for cell, alignment in zip(header, grid.alignments, strict=True)
         ]
         lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
         blocks += [f"### {_markdown(grid.title)}", "\n".join(lines), *map(_markdown, grid.notes)]
@@ -91,6 +110,14 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
+    """Format a comparison as LaTeX, for the booktabs and graphicx packages.
+
+    Args:
+        comparison: The result of `compare`.
+
+    Returns:
+        A `table` environment for each table, with the best score of each column in bold.
+    """
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for grid in _grids(comparison, _latex, r"\textbf{{{}}}"):
         header, *rows = [" & ".join(row) + r" \\" for row in grid.cells]
@@ -100,7 +127,7 @@ def as_latex(comparison: Comparison) -> str:
         lines += [
             *(r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", r"\smallskip"),
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            *(rf"\begin{{tabular}}{{{grid.sides}}}", r"\toprule", *_spanning(grid.groups), header),
+            *(rf"\begin{{tabular}}{{{grid.alignments}}}", r"\toprule", *_spanning(grid.groups), header),
             *(r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", r"\end{table}"),
         ]
     return "\n".join([*lines, *(f"% {_latex(line)}" for line in _left_out(comparison))]) + "\n"
@@ -160,16 +187,16 @@ def _spanning(groups: list[tuple[str, int]]) -> list[str]:
 def _aligned(grid: _Grid) -> list[list[str]]:
     """Cells padded to their column's width, with each ± under the one above. Headings name their group."""
     columns, groups = [], ["", *(f"{name} " for name, count in grid.groups for _ in range(count))]
-    for place, side in enumerate(grid.sides):
-        heading, *column = [row[place] for row in grid.cells]
-        if side == "r":
+    for index, alignment in enumerate(grid.alignments):
+        heading, *column = [row[index] for row in grid.cells]
+        if alignment == "r":
             halves = [cell.partition(" ") for cell in column]
             tail = max(len(space + margin) for _, space, margin in halves)
             column = [mean + (space + margin).ljust(tail) for mean, space, margin in halves]
-        column = [groups[place] + heading if grid.groups else heading, *column]
+        column = [groups[index] + heading if grid.groups else heading, *column]
         width = max(map(cell_len, column))
         padded = [(cell, " " * (width - cell_len(cell))) for cell in column]
-        columns.append([cell + fill if side == "l" else fill + cell for cell, fill in padded])
+        columns.append([cell + fill if alignment == "l" else fill + cell for cell, fill in padded])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -183,7 +210,7 @@ def _left_out(comparison: Comparison) -> list[str]:
 
 def _plain(text: str) -> str:
     """`text` on one line, with nothing that a terminal would obey."""
-    return "".join(sign if sign.isprintable() else " " for sign in text)
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _markdown(text: str) -> str:

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 from scipy.special import xlogy
 
-from metriclab.estimators.forests import AlternatingDecisionForest, AlternatingRegressionForest, weighting
+from metriclab.estimators.forests import (
+    AlternatingDecisionForest,
+    AlternatingRegressionForest,
+    classification_objective,
+)
 from metriclab.estimators.forests.criteria import RIDGE
-from metriclab.estimators.forests.margins import MOST_CLASSES
+from metriclab.estimators.forests.margins import MAX_DENSE_CLASSES
 
 LOSSES = {
     "exponential": lambda v: np.exp(-v),
@@ -45,7 +49,7 @@ def margins(forest, X, y, depth):
 
 def expected_weights(loss, v):
     slopes = np.abs(LOSSES[loss](v + 1e-6) - LOSSES[loss](v - 1e-6))
-    weights = np.maximum(slopes, weighting.FLOOR * slopes.mean())
+    weights = np.maximum(slopes, classification_objective.MIN_WEIGHT * slopes.mean())
     return weights / weights.sum()
 
 
@@ -72,41 +76,41 @@ def check_splits_are_best(forest, X, impurity_at):
 
 
 @pytest.fixture
-def weighings(monkeypatch):
+def recorded_weights(monkeypatch):
     """(scaled margins, weights) before each depth."""
-    seen, row_weights = [], weighting.row_weights
+    seen, row_weights = [], classification_objective.row_weights
 
     def spy(loss, v):
         seen.append((v, row_weights(loss, v)))
         return seen[-1][1]
 
-    monkeypatch.setattr(weighting, "row_weights", spy)
+    monkeypatch.setattr(classification_objective, "row_weights", spy)
     return seen
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_weights_are_the_slope_of_the_loss_at_the_forests_margin(loss, weighings):
+def test_weights_are_the_slope_of_the_loss_at_the_forests_margin(loss, recorded_weights):
     X, y = classes(300, 11)
     forest = AlternatingDecisionForest(7, 8, loss, margin_scale=2.9, random_state=0).fit(X, y)
-    assert len(weighings) == 8
-    for depth, (_, weights) in enumerate(weighings):
+    assert len(recorded_weights) == 8
+    for depth, (_, weights) in enumerate(recorded_weights):
         expected = expected_weights(loss, 2.9 * margins(forest, X, y, depth))
         np.testing.assert_allclose(weights, expected, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("n_classes", "tolerance"), [(2, 1e-5), (MOST_CLASSES, 1e-5), (300, 1 / MOST_CLASSES)]
+    ("n_classes", "tolerance"), [(2, 1e-5), (MAX_DENSE_CLASSES, 1e-5), (300, 1 / MAX_DENSE_CLASSES)]
 )
-def test_margins_for_few_and_many_classes(n_classes, tolerance, weighings):
+def test_margins_for_few_and_many_classes(n_classes, tolerance, recorded_weights):
     X, y = classes(1200, n_classes)
     forest = AlternatingDecisionForest(20, 12, n_jobs=3, margin_scale=1, random_state=0).fit(X, y)
-    for depth, (v, _) in enumerate(weighings):
+    for depth, (v, _) in enumerate(recorded_weights):
         np.testing.assert_allclose(v, margins(forest, X, y, depth), atol=tolerance)
-    np.testing.assert_allclose(weighings[11][0], margins(forest, X, y, 11), atol=1e-5)
+    np.testing.assert_allclose(recorded_weights[11][0], margins(forest, X, y, 11), atol=1e-5)
 
 
 def test_hinge_weights_that_are_all_zero_become_equal():
-    np.testing.assert_allclose(weighting.row_weights("hinge", np.array([1.5, 2, 3, 3])), 0.25)
+    np.testing.assert_allclose(classification_objective.row_weights("hinge", np.array([1.5, 2, 3, 3])), 0.25)
 
 
 @pytest.mark.parametrize("alternating", [True, False])
@@ -131,7 +135,7 @@ def test_splits_have_the_highest_weighted_information_gain(loss, alternating):
 
 
 @pytest.mark.parametrize("depth", [0, 2, 5, None])
-def test_probabilities_are_the_mean_of_unweighted_shares(depth):
+def test_probabilities_are_the_mean_of_unweighted_class_fractions(depth):
     X, y = classes(200, 5)
     forest = AlternatingDecisionForest(6, 7, random_state=0).fit(X, y)
     expected = np.zeros((200, 5))

@@ -126,7 +126,7 @@ def test_probabilities_by_depth():
 
 
 @both
-def test_similarity_is_the_share_of_trees_with_a_common_leaf(Forest):
+def test_similarity_is_the_fraction_of_trees_with_a_common_leaf(Forest):
     X, y = table()
     forest = Forest(9, random_state=0).fit(X, y)
     leaves = forest.apply(X)

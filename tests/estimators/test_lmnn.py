@@ -90,7 +90,7 @@ def test_cost_and_gradient_match_a_plain_loop(mu):
     class_ends = np.searchsorted(y, y, side="right")
     objective = Objective(find_targets(X, class_ends, 3, Workers(1)), class_ends, mu, Workers(1))
     points = X @ L.T
-    at = objective.evaluate(points, objective.search(points, slack=0.1).collect(0, Workers(1)))
+    at = objective.evaluate(points, objective.search(points, padding=0.1).collect(0, Workers(1)))
 
     cost, gradient = plain_cost_and_gradient(L, X, y, plain_targets(X, y), mu)
     assert at.cost == pytest.approx(cost, rel=1e-10)

@@ -40,7 +40,7 @@ def test_a_heavy_tail_is_kept():
     assert len(LMNN(max_iter=0).fit(X, np.arange(2000) % 2).outliers_) <= 2
 
 
-def test_a_forest_shrugs_off_outlying_rows():
+def test_a_forest_is_robust_to_outlying_rows():
     X, y = load_wine(return_X_y=True)
     X[0], X[2] = 1e30, -1e9
     forest = AlternatingDecisionForest(30, random_state=0).fit(X[::2], y[::2])

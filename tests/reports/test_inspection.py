@@ -24,9 +24,9 @@ def test_confusions_match_brute_force():
 
 def test_similarities_leave_out_a_query_itself_and_its_group():
     points = 5 * np.array([[1, 0], [1, 0], [0, 1], [-(0.5**0.5), -(0.5**0.5)]])
-    right, wrong = pair_similarities(task_of(points, list("aaab"), list("ggxy")))
-    assert right == pytest.approx(0)
-    assert wrong == pytest.approx(-(0.5**0.5))
+    positive, negative = pair_similarities(task_of(points, list("aaab"), list("ggxy")))
+    assert positive == pytest.approx(0)
+    assert negative == pytest.approx(-(0.5**0.5))
 
 
 def test_the_map_keeps_distinct_classes_apart():
@@ -34,14 +34,14 @@ def test_the_map_keeps_distinct_classes_apart():
     points = np.eye(5)[labels] + 0.02 * np.random.default_rng(0).normal(size=(40, 5))
     mapped = embedding_map(task_of(points, labels), np.arange(40), 3)
     assert [{row // 8 for row in each.paths} for each in mapped] == [{each.label} for each in mapped]
-    places = np.concatenate([each.places for each in mapped])
-    nearest = (np.linalg.norm(places[:, None] - places, axis=2) + 9 * np.eye(24)).argmin(axis=1)
+    coordinates = np.concatenate([each.coordinates for each in mapped])
+    nearest = (np.linalg.norm(coordinates[:, None] - coordinates, axis=2) + 9 * np.eye(24)).argmin(axis=1)
     assert (nearest // 8 == np.arange(24) // 8).all()
 
 
 def test_a_large_task_is_sampled_in_whole_small_classes():
     labels = np.repeat(np.arange(400), 5)
     task = task_of(np.random.default_rng(0).normal(size=(2000, 4)), labels)
-    queries = Rankings.of(task, 1, products=0).queries
+    queries = Rankings.of(task, 1, multiplications=0).queries
     assert len(set(queries)) == len(queries) == 200
     assert set(Counter(labels[queries]).values()) == {5}

@@ -1,4 +1,4 @@
-"""Columns as 16-bit codes, on a scale where uniform thresholds suit skewed columns too."""
+"""Quantises features to 16-bit codes, on a scale where uniform thresholds suit skewed features too."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ import numpy as np
 from metriclab.estimators.forests.compiling import kernel
 from metriclab.estimators.workers import Workers
 
-_TOP_CODE = 65535
+_MAX_CODE = 65535
 _KNOTS = 128
-_RANK_SHARE = 0.5
+_RANK_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
 class Coding:
-    """A rising, piecewise linear map for each column: the mean of its rank and its min-max scale.
+    """An increasing, piecewise linear map for each column: the mean of its rank and its min-max scale.
 
     Ranks keep an outlier from squeezing the other values together; the scale keeps gaps wide.
     """
@@ -27,15 +27,18 @@ class Coding:
         knots, ranks = np.empty((2, X.shape[1], _KNOTS))
         steps = np.linspace(0, 1, _KNOTS)
 
-        def place(_: int, first: int, stop: int) -> None:
+        def place_knots(_: int, first: int, stop: int) -> None:
             for column in range(first, stop):
                 distinct = np.unique(X[:, column])
                 chosen = np.rint(steps * (len(distinct) - 1)).astype(int)
                 knots[column], ranks[column] = distinct[chosen], chosen
 
-        workers.over_range(place, X.shape[1], cost=len(X))
+        workers.over_range(place_knots, X.shape[1], cost=len(X))
         knots /= 2
-        return cls(knots, _TOP_CODE * (_RANK_SHARE * _unit(ranks) + (1 - _RANK_SHARE) * _unit(knots)))
+        return cls(
+            knots,
+            _MAX_CODE * (_RANK_WEIGHT * _min_max_scaled(ranks) + (1 - _RANK_WEIGHT) * _min_max_scaled(knots)),
+        )
 
     def encode(self, X: np.ndarray) -> np.ndarray:
         codes = np.empty(X.shape, np.uint16)
@@ -43,8 +46,8 @@ class Coding:
         return codes
 
 
-def _unit(rising: np.ndarray) -> np.ndarray:
-    shifted = rising - rising[:, :1]
+def _min_max_scaled(ascending: np.ndarray) -> np.ndarray:
+    shifted = ascending - ascending[:, :1]
     return shifted / np.where(shifted[:, -1:] > 0, shifted[:, -1:], 1)
 
 

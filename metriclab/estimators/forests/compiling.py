@@ -22,7 +22,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return compiled(**_OPTIONS)(function)
 
 
-def inner(function: Callable[..., Any]) -> Callable[..., Any]:
+def jitable(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let kernels call `function`."""
     return register_jitable(**_OPTIONS)(function)
 

@@ -6,13 +6,13 @@ from typing import Protocol
 import numpy as np
 
 from metriclab.estimators.forests.criteria import Criterion
-from metriclab.estimators.forests.splitting import Rules, Scratch, Splits, split_nodes
+from metriclab.estimators.forests.splitting import Scratch, Splits, SplitSettings, split_nodes
 from metriclab.estimators.forests.trees import TEST, Level, Trees
 from metriclab.estimators.workers import Workers
 
 
 class Objective(Protocol):
-    """The side of growth that knows the targets."""
+    """The part of training that knows the targets: it sets the split criterion before each depth."""
 
     def criteria(self, level: Level) -> list[Criterion]:
         """For each worker, the criterion by which to split `level`."""
@@ -22,7 +22,9 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class Grown:
+class GrownForest:
+    """The finished trees, with the training rows in each node and the gain of each feature."""
+
     trees: Trees
     levels: list[Level]
     gains: np.ndarray  # summed for each feature
@@ -33,10 +35,10 @@ def grow(
     objective: Objective,
     n_trees: int,
     max_depth: int,
-    rules: Rules,
+    settings: SplitSettings,
     seed: int,
     workers: Workers,
-) -> Grown:
+) -> GrownForest:
     n_rows, n_columns = codes.shape
     start = np.arange(n_trees, dtype=np.int32) * n_rows
     order = np.tile(np.arange(n_rows, dtype=np.uint32), n_trees)
@@ -51,7 +53,7 @@ def grow(
 
         def task(worker: int, first: int, stop: int) -> None:
             split_nodes(
-                codes, level, first, stop, level_seed, rules, criteria[worker], scratch[worker], splits
+                codes, level, first, stop, level_seed, settings, criteria[worker], scratch[worker], splits
             )
 
         workers.over_nodes(task, level.sizes)
@@ -65,7 +67,7 @@ def grow(
             split(level, splits)
         parents = np.flatnonzero(splits.middle)
         if not len(parents):
-            return Grown(_link(levels, tests), levels, gains)
+            return GrownForest(_link(levels, tests), levels, gains)
         for role in "feature", "partner":
             gains += np.bincount(splits.tests[role], np.maximum(splits.gain, 0), n_columns)
         start, end = np.empty((2, 2 * len(parents)), np.int32)

@@ -1,4 +1,7 @@
-"""The classes in each leaf, stored sparsely: never more entries than a tree has rows."""
+"""The class counts in each leaf, stored sparsely: never more entries than a tree has rows.
+
+Pickled forests name this module and `LeafCounts`, so neither can be renamed.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from metriclab.estimators.forests.compiling import kernel
-from metriclab.estimators.forests.growth import Grown
+from metriclab.estimators.forests.growth import GrownForest
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class LeafCounts:
     table: csr_array
 
     @classmethod
-    def count(cls, grown: Grown, labels: np.ndarray) -> "LeafCounts":
+    def count(cls, grown: GrownForest, labels: np.ndarray) -> "LeafCounts":
         start = np.concatenate([level.start for level in grown.levels])
         end = np.concatenate([level.end for level in grown.levels])
         nodes = (grown.levels[0].order, start, end, grown.trees.child, labels)
@@ -34,9 +37,9 @@ class LeafCounts:
         return LeafCounts(csr_array((cells.data, (nodes, cells.col)), shape=cells.shape))
 
     def probabilities(self, leaves: np.ndarray) -> np.ndarray:
-        """Rows × classes: the mean of the class shares in `leaves`, which is trees × rows."""
+        """Rows × classes: the mean of the class fractions in `leaves`, which is trees × rows."""
         totals = np.zeros((leaves.shape[1], self.table.shape[1]))
-        _add_shares(leaves, self.table.indptr, self.table.indices, self.table.data, totals)
+        _add_fractions(leaves, self.table.indptr, self.table.indices, self.table.data, totals)
         totals /= len(leaves)
         return totals
 
@@ -68,7 +71,7 @@ def _count_runs(
 
 
 @kernel
-def _add_shares(
+def _add_fractions(
     leaves: np.ndarray, bounds: np.ndarray, classes: np.ndarray, counts: np.ndarray, totals: np.ndarray
 ) -> None:
     for tree in range(len(leaves)):

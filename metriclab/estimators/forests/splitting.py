@@ -4,26 +4,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metriclab.estimators.forests.compiling import inner, kernel, method
+from metriclab.estimators.forests.compiling import jitable, kernel, method
 from metriclab.estimators.forests.criteria import Criterion
-from metriclab.estimators.forests.lanes import (
+from metriclab.estimators.forests.simd import (
     WIDTH,
-    Lanes,
+    Float32x8,
     aligned_zeros,
+    extract_lane,
     gather,
-    if_at_most,
-    lane,
     load,
     rotate,
     splat,
     store,
+    where_le,
 )
 from metriclab.estimators.forests.trees import Level, goes_right
 
 _prepare, _score = method("prepare"), method("score")
 
 
-class Rules(NamedTuple):
+class SplitSettings(NamedTuple):
+    """The estimator's settings for the search at a node, checked and in a form that numba takes."""
+
     n_features: int
     n_thresholds: int
     pair_share: float
@@ -32,7 +34,7 @@ class Rules(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """For each node of a level. Its rows up to `middle` went left; `middle` stays 0 in a leaf."""
+    """The chosen split of each node of a level. Its rows up to `middle` went left; a leaf's `middle` is 0."""
 
     tests: np.ndarray
     middle: np.ndarray
@@ -42,12 +44,12 @@ class Splits(NamedTuple):
 class Scratch(NamedTuple):
     """One worker's arrays."""
 
-    values: np.ndarray  # what eight tests see of each of the node's rows
-    spare_rows: np.ndarray
-    deck: np.ndarray  # all features; the first ones are those drawn
+    values: np.ndarray  # eight feature values for each of the node's rows
+    row_buffer: np.ndarray
+    permutation: np.ndarray  # all features; the first ones are those drawn
     swaps: np.ndarray
     columns: np.ndarray  # each lane's feature
-    numbers: np.ndarray  # on their way into lanes
+    numbers: np.ndarray  # scalars to be loaded as one vector
 
     @classmethod
     def allocate(cls, n_rows: int, n_features: int) -> "Scratch":
@@ -68,7 +70,7 @@ def split_nodes(
     first: int,
     stop: int,
     seed: int,
-    rules: Rules,
+    settings: SplitSettings,
     criterion: Criterion,
     scratch: Scratch,
     splits: Splits,
@@ -76,71 +78,75 @@ def split_nodes(
     """Split the nodes from `first` to `stop`, and move each one's left rows ahead of its right rows."""
     for node in range(first, stop):
         rows = level.order[level.start[node] : level.end[node]]
-        if len(rows) < rules.min_split:
+        if len(rows) < settings.min_split:
             continue
         can_gain, summary = _prepare(criterion, rows, node)
         if not can_gain:
             continue
         # Each node has its own random stream, so it does not matter which thread takes it.
         state, test = seed + (np.int64(level.start[node]) << 32), splits.tests[node]
-        gain = _choose_test(codes, rows, state, rules, criterion, summary, scratch, test)
+        gain = _choose_test(codes, rows, state, settings, criterion, summary, scratch, test)
         if gain > -np.inf:
             splits.gain[node] = gain
-            splits.middle[node] = level.start[node] + _partition(codes, rows, test, scratch.spare_rows)
+            splits.middle[node] = level.start[node] + _partition(codes, rows, test, scratch.row_buffer)
 
 
-@inner
+@jitable
 def _choose_test(
     codes: np.ndarray,
     rows: np.ndarray,
     state: int,
-    rules: Rules,
+    settings: SplitSettings,
     criterion: Criterion,
     summary: Any,
     scratch: Scratch,
     test: Any,
 ) -> float:
     """Write the best test to `test` and return its gain. Draws further features while none can split."""
-    deck, columns, n_columns = scratch.deck, scratch.columns, len(scratch.deck)
+    permutation, columns, n_columns = scratch.permutation, scratch.columns, len(scratch.permutation)
     best, drawn = -np.inf, 0
-    while drawn < n_columns and (drawn < rules.n_features or best == -np.inf):
-        wanted = (rules.n_features if drawn < rules.n_features else n_columns) - drawn
+    while drawn < n_columns and (drawn < settings.n_features or best == -np.inf):
+        wanted = (settings.n_features if drawn < settings.n_features else n_columns) - drawn
         block = wanted if wanted < WIDTH else WIDTH
         for i in range(drawn, drawn + block):
             state += 1
             other = scratch.swaps[i] = i + int(_uniform(state) * (n_columns - i))
-            deck[i], deck[other] = deck[other], deck[i]
+            permutation[i], permutation[other] = permutation[other], permutation[i]
         # A block of under eight features repeats across the lanes, with other thresholds.
         for i in range(WIDTH):
-            columns[i] = deck[drawn + i] if i < block else columns[i - block]
+            columns[i] = permutation[drawn + i] if i < block else columns[i - block]
         drawn += block
         low, high = _read_columns(codes, rows, columns, scratch.values)
         slopes = splat(0.0)
-        if rules.pair_share and block > 1:
-            state, chance = _uniform_lanes(state, scratch.numbers)
-            slopes = _slopes(chance, rules.pair_share, high - low, scratch)
+        if settings.pair_share and block > 1:
+            state, uniform = _uniform_vector(state, scratch.numbers)
+            slopes = _slopes(uniform, settings.pair_share, high - low, scratch)
             low, high = _add_partners(scratch.values, len(rows), slopes)
-        untried, at_once = block * rules.n_thresholds, block * (WIDTH // block)
+        untried, at_once = block * settings.n_thresholds, block * (WIDTH // block)
         while untried > 0:
-            state, chance = _uniform_lanes(state, scratch.numbers)
-            thresholds = low + chance * (high - low)
-            thresholds = if_at_most(high, thresholds, low, thresholds)  # rounding can reach the top
+            state, uniform = _uniform_vector(state, scratch.numbers)
+            thresholds = low + uniform * (high - low)
+            thresholds = where_le(high, thresholds, low, thresholds)  # rounding can reach the top
             gains, left = _score(criterion, summary, scratch.values, thresholds)
-            smaller = if_at_most(left + left, len(rows), left, len(rows) - left)
-            gains = if_at_most(rules.min_leaf, smaller, gains, -np.inf)
+            smaller = where_le(left + left, len(rows), left, len(rows) - left)
+            gains = where_le(settings.min_leaf, smaller, gains, -np.inf)
             for i in range(untried if untried < at_once else at_once):
-                if lane(gains, i) > best:
-                    best, test.slope, test.threshold = lane(gains, i), lane(slopes, i), lane(thresholds, i)
+                if extract_lane(gains, i) > best:
+                    best, test.slope, test.threshold = (
+                        extract_lane(gains, i),
+                        extract_lane(slopes, i),
+                        extract_lane(thresholds, i),
+                    )
                     test.feature, test.partner = columns[i], columns[(i + (test.slope != 0)) % WIDTH]
             untried -= at_once
-    while drawn:  # the next node must find the deck in order
+    while drawn:  # the next node must find the features in order
         drawn -= 1
         other = scratch.swaps[drawn]
-        deck[drawn], deck[other] = deck[other], deck[drawn]
+        permutation[drawn], permutation[other] = permutation[other], permutation[drawn]
     return best
 
 
-@inner
+@jitable
 def _uniform(counter: int) -> float:
     """A number in (0, 1) for each counter: SplitMix64."""
     bits = np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
@@ -149,57 +155,57 @@ def _uniform(counter: int) -> float:
     return (np.int64(bits >> np.uint64(32)) + 0.5) / 4294967296.0
 
 
-@inner
-def _uniform_lanes(state: int, spare: np.ndarray) -> tuple[int, Lanes]:
+@jitable
+def _uniform_vector(state: int, buffer: np.ndarray) -> tuple[int, Float32x8]:
     for i in range(WIDTH):
-        spare[i] = _uniform(state + 1 + i)
-    return state + WIDTH, load(spare, 0)
+        buffer[i] = _uniform(state + 1 + i)
+    return state + WIDTH, load(buffer, 0)
 
 
-@inner
+@jitable
 def _read_columns(
     codes: np.ndarray, rows: np.ndarray, c: np.ndarray, values: np.ndarray
-) -> tuple[Lanes, Lanes]:
+) -> tuple[Float32x8, Float32x8]:
     """Copy the rows' codes in the eight columns `c` to `values`, and return their lowest and highest."""
     columns = (c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7])
     low, high = splat(np.inf), splat(-np.inf)
     for i in range(len(rows)):
         row = gather(codes, rows[i] * codes.shape[1], columns)
         store(values, i * WIDTH, row)
-        low, high = if_at_most(low, row, low, row), if_at_most(row, high, high, row)
+        low, high = where_le(low, row, low, row), where_le(row, high, high, row)
     return low, high
 
 
-@inner
-def _slopes(chance: Lanes, pair_share: float, spans: Lanes, scratch: Scratch) -> Lanes:
+@jitable
+def _slopes(uniform: Float32x8, pair_share: float, spans: Float32x8, scratch: Scratch) -> Float32x8:
     """±1 in the lanes that pair with the next one, which takes two features that both vary in the node."""
     for i in range(WIDTH):
         scratch.numbers[i] = scratch.columns[i] != scratch.columns[(i + 1) % WIDTH]
-    slopes = if_at_most(chance, pair_share / 2, -1.0, if_at_most(chance, pair_share, 1.0, 0.0))
-    return if_at_most(load(scratch.numbers, 0) * spans * rotate(spans), 0.0, 0.0, slopes)
+    slopes = where_le(uniform, pair_share / 2, -1.0, where_le(uniform, pair_share, 1.0, 0.0))
+    return where_le(load(scratch.numbers, 0) * spans * rotate(spans), 0.0, 0.0, slopes)
 
 
-@inner
-def _add_partners(values: np.ndarray, size: int, slopes: Lanes) -> tuple[Lanes, Lanes]:
+@jitable
+def _add_partners(values: np.ndarray, size: int, slopes: Float32x8) -> tuple[Float32x8, Float32x8]:
     """Add `slopes` × the next lane to each lane, and return the new lowest and highest."""
     low, high = splat(np.inf), splat(-np.inf)
     for i in range(size):
         row = load(values, i * WIDTH)
         row += slopes * rotate(row)
         store(values, i * WIDTH, row)
-        low, high = if_at_most(low, row, low, row), if_at_most(row, high, high, row)
+        low, high = where_le(low, row, low, row), where_le(row, high, high, row)
     return low, high
 
 
-@inner
-def _partition(codes: np.ndarray, rows: np.ndarray, test: Any, spare: np.ndarray) -> int:
+@jitable
+def _partition(codes: np.ndarray, rows: np.ndarray, test: Any, buffer: np.ndarray) -> int:
     """Stable, which keeps classes in runs, and free of branches, which a random test would defeat."""
     right = 0
     for i in range(len(rows)):
         row = rows[i]
-        rows[np.uint64(i - right)] = spare[np.uint64(right)] = row
+        rows[np.uint64(i - right)] = buffer[np.uint64(right)] = row
         right += goes_right(test, codes, row)
     left = len(rows) - right
     for i in range(right):
-        rows[np.uint64(left + i)] = spare[i]
+        rows[np.uint64(left + i)] = buffer[i]
     return left

@@ -1,20 +1,20 @@
-"""The trees while they grow and once they have, and the way down them."""
+"""The trees' storage, during growth and after it, and their traversal."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from metriclab.estimators.forests.compiling import inner, kernel
+from metriclab.estimators.forests.compiling import jitable, kernel
 
 TEST = np.dtype(
     [("feature", np.uint32), ("partner", np.uint32), ("slope", np.float32), ("threshold", np.float32)],
     align=True,
 )
-_SIDE_BY_SIDE = 16
+_INTERLEAVED_ROWS = 16
 
 
-@inner
+@jitable
 def goes_right(test: Any, codes: np.ndarray, row: int) -> bool:
     """In float32, to the last bit as in the search for the test. A test of one feature has slope 0."""
     value = np.float32(codes[row, test.feature]) + test.slope * np.float32(codes[row, test.partner])
@@ -80,8 +80,8 @@ def _descend(
 ) -> None:
     for tree in range(len(nodes)):
         # Several rows take each step together, so that their waits for memory overlap.
-        for first in range(0, len(codes), _SIDE_BY_SIDE):
-            stop = first + _SIDE_BY_SIDE if first + _SIDE_BY_SIDE < len(codes) else len(codes)
+        for first in range(0, len(codes), _INTERLEAVED_ROWS):
+            stop = first + _INTERLEAVED_ROWS if first + _INTERLEAVED_ROWS < len(codes) else len(codes)
             for _ in range(depth):
                 moved = False
                 for row in range(np.uint64(first), np.uint64(stop)):

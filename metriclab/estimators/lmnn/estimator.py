@@ -11,10 +11,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclab.errors import InputError
-from metriclab.estimators.lmnn.coordinates import Coordinates
+from metriclab.estimators.lmnn.distance_sample import DistanceSample
 from metriclab.estimators.lmnn.objective import Objective
+from metriclab.estimators.lmnn.preconditioner import Preconditioner
 from metriclab.estimators.lmnn.solver import Solver
-from metriclab.estimators.lmnn.survey import Survey
 from metriclab.estimators.lmnn.targets import find_targets
 from metriclab.estimators.outliers import outlying_rows
 from metriclab.estimators.validation import as_input_errors, draw_seed, number_classes, training_data
@@ -32,25 +32,39 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
         (1 − μ) Σ d(i,j) + μ Σ max(0, 1 + d(i,j) − d(i,l)).
 
-    Parameters
-    ----------
-    n_neighbors : Targets for each row. A class too small for that gives all its other rows.
-    mu : The weight of the push, from 0 to 1.
-    n_components : The output's width. None keeps the input's.
-    max_iter : The most L-BFGS iterations in one pass. On wide data, fewer also means less overfitting.
-    n_passes : Each further pass chooses the targets again under the learned metric, and goes on from it.
-    random_state : Matters only where there are too many impostors to hold, and the solver samples them.
-    tol : A pass ends once five iterations gain less than this share of the cost.
-    n_jobs : Threads. None is every core that OMP_NUM_THREADS allows. The model does not depend on it.
-    verbose : Print the cost to standard error after each full search for impostors.
+    Args:
+        n_neighbors: Targets for each row. A class too small for that gives all its other rows. Default: 3.
+        mu: μ, the weight of the push term, from 0 to 1. Default: 0.5.
+        n_components: The output's dimensions. The default of None keeps the input's.
+        max_iter: The most L-BFGS iterations in one pass. On wide data, fewer also means less overfitting.
+            Default: 50.
+        n_passes: Passes of multi-pass LMNN. Each further pass chooses the targets again under the learned
+            metric, and goes on from it. Default: 1.
+        random_state: A seed, a `RandomState` or None (default). It matters only where there are too many
+            impostors to hold, and the solver samples them.
+        tol: A pass ends once five iterations gain less than this fraction of the cost. Default: 1e-5.
+        n_jobs: Threads, as in scikit-learn, but the default of None is every core that OMP_NUM_THREADS
+            allows. The model does not depend on it.
+        verbose: Print the cost to standard error after each full search for impostors. Default: False.
 
-    Attributes
-    ----------
-    components_ : L, n_components × n_features.
-    cost_ : The cost of `components_` over every impostor, for the targets in `targets_`.
-    targets_ : The last pass's targets, n_samples × n_neighbors row numbers, with −1 where a class ran out.
-    outliers_ : The numbers of the rows that lie so far out that the fit, and `cost_`, left them out.
-    n_iter_ : Iterations over all passes.
+    Attributes:
+        components_: L, of shape (n_components, n_features).
+        cost_: The cost of `components_` over every impostor, for the targets in `targets_`.
+        targets_: The last pass's targets as row numbers, of shape (n_samples, n_neighbors), with −1 where a
+            class ran out.
+        outliers_: The numbers of the rows that lie so far out that the fit, and `cost_`, left them out.
+        n_iter_: Iterations over all passes.
+        n_features_in_: The number of features seen in `fit`.
+
+    Examples:
+        Only the first feature tells the classes apart, so the map shrinks the second.
+
+        >>> from metriclab.estimators import LMNN
+        >>> X, y = [[0, 0], [0, 2], [1, 0], [1, 2]], [0, 0, 1, 1]
+        >>> lmnn = LMNN(n_neighbors=1).fit(X, y)
+        >>> first, second = lmnn.get_mahalanobis_matrix().diagonal()
+        >>> bool(first > 100 * second), lmnn.transform(X).shape
+        (True, (4, 2))
     """
 
     def __init__(
@@ -77,15 +91,28 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Learn the map.
+
+        Args:
+            X: The rows, of shape (n_samples, n_features).
+            y: Each row's label, as a whole number or text, of shape (n_samples,).
+
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            InputError: If a setting is out of range, `X` is not finite, or `y` is continuous, has one class
+                or has no class with two rows.
+        """
         rows, labels = training_data(self, X, y, dtype=_PRECISIONS, ensure_min_samples=2)
         self._check_settings()
         classes = _class_numbers(labels)
-        far = outlying_rows(rows, classes)
-        sizes = np.bincount(classes[~far])
-        far &= np.count_nonzero(sizes) > 1 and sizes.max() > 1  # or nothing would be left to learn
-        self.outliers_ = np.flatnonzero(far)
+        outliers = outlying_rows(rows, classes)
+        sizes = np.bincount(classes[~outliers])
+        outliers &= np.count_nonzero(sizes) > 1 and sizes.max() > 1  # or nothing is left to learn
+        self.outliers_ = np.flatnonzero(outliers)
         order = np.argsort(classes, kind="stable")
-        order = order[~far[order]]
+        order = order[~outliers[order]]
         class_ends = np.searchsorted(classes[order], classes[order], side="right")
 
         centred = rows[order].astype(np.float64, copy=False)
@@ -111,10 +138,10 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         seed = draw_seed(self.random_state)
         targets = find_targets(centred, class_ends, self.n_neighbors, workers)
         objective = Objective(targets, class_ends, self.mu, workers)
-        coordinates = Coordinates(centred, targets, workers)
-        rows = coordinates.rows
-        mapping = coordinates.euclidean_map(self.n_components or centred.shape[1])
-        mapping *= Survey(workers.product(rows, mapping), objective).best_scale()
+        preconditioner = Preconditioner(centred, targets, workers)
+        rows = preconditioner.rows
+        mapping = preconditioner.euclidean_map(self.n_components or centred.shape[1])
+        mapping *= DistanceSample(workers.product(rows, mapping), objective).best_scale()
 
         self.n_iter_ = 0
         for number in range(1, self.n_passes + 1):
@@ -125,7 +152,7 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             solver = Solver(rows, objective, seed, partial(self._report, number))
             mapping, iterations = solver.solve(mapping, self.max_iter, self.tol, warm=number > 1)
             self.n_iter_ += iterations
-        return coordinates.for_original_columns(mapping), targets
+        return preconditioner.for_original_columns(mapping), targets
 
     def _report(self, number: int, iteration: int, cost: float, candidates: int) -> None:
         if self.verbose:
@@ -135,14 +162,32 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             )
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """`X @ components_.T`: rows whose Euclidean distances are the learned ones."""
+        """Map rows to where their Euclidean distances are the learned ones.
+
+        Args:
+            X: The rows, of shape (n_samples, n_features).
+
+        Returns:
+            `X @ components_.T`, of shape (n_samples, n_components). It is float32 if `X` is.
+
+        Raises:
+            InputError: If `X` is not finite or has other features than in `fit`.
+            NotFittedError: Before `fit`.
+        """
         check_is_fitted(self)
         with as_input_errors():
             rows = validate_data(self, X, reset=False, dtype=_PRECISIONS)
         return rows @ self.components_.T.astype(rows.dtype, copy=False)
 
     def get_mahalanobis_matrix(self) -> np.ndarray:
-        """M = LᵀL, with d(i,j) = (x_i − x_j)ᵀ M (x_i − x_j)."""
+        """Return the learned metric as a matrix.
+
+        Returns:
+            M = LᵀL, of shape (n_features, n_features), with d(i,j) = (x_i − x_j)ᵀ M (x_i − x_j).
+
+        Raises:
+            NotFittedError: Before `fit`.
+        """
         check_is_fitted(self)
         return self.components_.T @ self.components_
 

@@ -1,4 +1,4 @@
-"""The full search for impostors: pairs of different classes that lie within reach of each other."""
+"""The full search for impostors: pairs of different classes where one lies within the other's radius."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from metriclab.estimators.workers import Workers, blocks
 TILE_ROWS, TILE_COLUMNS = 256, 256
 # At most this many pairs are kept for each row, plus an allowance under which small data keeps them all.
 PAIRS_PER_ROW, PAIRS_ALLOWANCE = 160, 4_000_000
-# Bounds the rounding of a float32 |a|² + |b|² − 2ab, as a share of |a|² + |b|².
+# Bounds the rounding of a float32 |a|² + |b|² − 2ab, as a fraction of |a|² + |b|².
 ROUNDING = 4e-6
 
 
@@ -36,28 +36,28 @@ class Pairs:
 
 
 class ImpostorSearch:
-    """Finds the pairs (i, l) of different classes with a squared distance under reach[i] or reach[l].
+    """Finds the pairs (i, l) of different classes with a squared distance under radius[i] or radius[l].
 
     Rows are sorted by class, so a row meets only the classes after its own: under half of the matrix.
     """
 
-    def __init__(self, points: np.ndarray, class_ends: np.ndarray, reach: np.ndarray) -> None:
+    def __init__(self, points: np.ndarray, class_ends: np.ndarray, radius: np.ndarray) -> None:
         self.points = np.ascontiguousarray(points, np.float32)
         self.class_ends = class_ends
-        # |a|² + |b|² − 2ab < reach, rearranged to compare the bare product ab.
+        # |a|² + |b|² − 2ab < radius, rearranged to compare the bare product ab.
         self.half_norms = np.einsum("ij,ij->i", self.points, self.points) * np.float32((1 - ROUNDING) / 2)
-        self.half_reach = (reach / 2).astype(np.float32)
+        self.half_radius = (radius / 2).astype(np.float32)
         self.blocks = blocks(len(points), TILE_ROWS)
 
-    def stream(self, rows: slice, room: int = 4 * TILE_ROWS * TILE_COLUMNS) -> Iterator[Pairs]:
+    def stream(self, rows: slice, capacity: int = 4 * TILE_ROWS * TILE_COLUMNS) -> Iterator[Pairs]:
         """Every pair that starts in `rows`, a bounded batch at a time."""
         column = int(self.class_ends[rows.start])
         while True:
-            first, second = np.empty((2, room), np.int32)
+            first, second = np.empty((2, capacity), np.int32)
             column, found = _scan(
                 self.points,
                 self.half_norms,
-                self.half_reach,
+                self.half_radius,
                 self.class_ends,
                 rows.start,
                 rows.stop,
@@ -100,7 +100,7 @@ def _sample(pairs: Pairs, stride: int, seed: int) -> Pairs:
 def _scan(
     points: np.ndarray,
     half_norms: np.ndarray,
-    half_reach: np.ndarray,
+    half_radius: np.ndarray,
     class_ends: np.ndarray,
     start: int,
     stop: int,
@@ -118,12 +118,12 @@ def _scan(
         width = min(TILE_COLUMNS, len(points) - column)
         products = tile[: (stop - start) * width].reshape(stop - start, width)
         np.dot(points[start:stop], points[column : column + width].T, products)
-        norms, reach = half_norms[column : column + width], half_reach[column : column + width]
+        norms, radius = half_norms[column : column + width], half_radius[column : column + width]
         flags[width:] = 0
         for i in range(start, stop):
-            own_norm, own_reach, row = half_norms[i], half_reach[i], products[i - start]
+            own_norm, own_radius, row = half_norms[i], half_radius[i], products[i - start]
             for j in range(width):
-                flags[j] = own_norm + norms[j] - row[j] < max(own_reach, reach[j])
+                flags[j] = own_norm + norms[j] - row[j] < max(own_radius, radius[j])
             for word in range(TILE_COLUMNS // 8):
                 if words[word]:
                     for j in range(8 * word, 8 * word + 8):

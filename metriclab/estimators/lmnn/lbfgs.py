@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 MEMORY = 10
-TRIALS = 25
+MAX_LINE_SEARCH_STEPS = 25
 SUFFICIENT_DECREASE, CURVATURE = 1e-4, 0.9
-# With no curvature to go by, a step starts by moving this share of the position's length.
+# With no curvature to go by, a step starts by moving this fraction of the position's length.
 FIRST_STEP = 0.1
 
 
 @dataclass(frozen=True)
 class Point:
+    """A position, with the cost and the gradient there."""
+
     position: np.ndarray
     cost: float
     gradient: np.ndarray
@@ -25,6 +27,8 @@ Function = Callable[[np.ndarray], tuple[float, Callable[[], np.ndarray]]]
 
 
 class LBFGS:
+    """Remembers recent changes in position (s) and gradient (y), and steps by the two-loop recursion."""
+
     def __init__(self) -> None:
         self.memory: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=MEMORY)
 
@@ -35,9 +39,9 @@ class LBFGS:
             self.memory.clear()
             found = self._line_search(function, start)
         if found is not None:
-            move, change = found.position - start.position, found.gradient - start.gradient
-            if (curvature := _dot(move, change)) > 0:
-                self.memory.append((move, change, curvature))
+            s, y = found.position - start.position, found.gradient - start.gradient
+            if (curvature := _dot(s, y)) > 0:
+                self.memory.append((s, y, curvature))
         return found
 
     def _direction(self, at: Point) -> np.ndarray:
@@ -45,14 +49,14 @@ class LBFGS:
         if not self.memory:
             length = _dot(direction, direction) ** 0.5
             return direction * (FIRST_STEP * _dot(at.position, at.position) ** 0.5 / (length or 1))
-        shares = []
-        for move, change, curvature in reversed(self.memory):
-            shares.append(_dot(move, direction) / curvature)
-            direction -= shares[-1] * change
-        _, change, curvature = self.memory[-1]
-        direction *= curvature / _dot(change, change)
-        for move, change, curvature in self.memory:
-            direction += (shares.pop() - _dot(change, direction) / curvature) * move
+        alphas = []
+        for s, y, curvature in reversed(self.memory):
+            alphas.append(_dot(s, direction) / curvature)
+            direction -= alphas[-1] * y
+        _, y, curvature = self.memory[-1]
+        direction *= curvature / _dot(y, y)
+        for s, y, curvature in self.memory:
+            direction += (alphas.pop() - _dot(y, direction) / curvature) * s
         return direction
 
     def _line_search(self, function: Function, start: Point) -> Point | None:
@@ -62,7 +66,7 @@ class LBFGS:
         if not slope < 0:
             return None
         low, high, length, best = 0.0, np.inf, 1.0, None
-        for _ in range(TRIALS):
+        for _ in range(MAX_LINE_SEARCH_STEPS):
             position = start.position + length * direction
             cost, gradient = function(position)
             if cost < start.cost + SUFFICIENT_DECREASE * length * slope:

@@ -30,6 +30,8 @@ class Evaluation:
 
 
 class Objective:
+    """The cost for fixed target neighbours. Rows are sorted by class, and row i's ends at `class_ends[i]`."""
+
     def __init__(self, targets: np.ndarray, class_ends: np.ndarray, mu: float, workers: Workers) -> None:
         self.class_ends, self.mu, self.workers = class_ends, mu, workers
         self.has_target = targets >= 0
@@ -49,17 +51,17 @@ class Objective:
         margins[self.has_target] = 1 + target_distances
         return margins, np.asfortranarray(margins).max(axis=1)
 
-    def search(self, points: np.ndarray, slack: float) -> ImpostorSearch:
-        """A search for every impostor, and for the pairs within a factor 1 + `slack` of becoming one."""
-        _, reach = self.margins(self.target_distances(points))
-        return ImpostorSearch(points, self.class_ends, reach * (1 + slack))
+    def search(self, points: np.ndarray, padding: float) -> ImpostorSearch:
+        """A search for every impostor, and for the pairs within a factor 1 + `padding` of becoming one."""
+        _, radius = self.margins(self.target_distances(points))
+        return ImpostorSearch(points, self.class_ends, radius * (1 + padding))
 
     def evaluate(self, points: np.ndarray, candidates: Pairs) -> Evaluation:
         pull = self.target_distances(points)
-        margins, reach = self.margins(pull)
+        margins, radius = self.margins(pull)
 
         def push(part: slice) -> tuple[float, np.ndarray, Pairs]:
-            return _push(points, candidates[part], margins, reach)
+            return _push(points, candidates[part], margins, radius)
 
         size = max(PAIRS_PER_TASK, -(-len(candidates) // 16))
         parts = self.workers.each(push, blocks(max(len(candidates), 1), size))
@@ -83,26 +85,26 @@ class Objective:
                     at.points, pairs.first, pairs.second, pairs.weight, factor, rows.start, rows.stop, out
                 )
 
-        # A row adds up its pairs in the same order however the rows are shared out.
+        # A row adds up its pairs in the same order however the rows are divided among threads.
         self.workers.each(accumulate, blocks(len(out), max(1024, -(-len(out) // self.workers.count))))
         return out
 
     def exact_cost(self, points: np.ndarray) -> float:
         """The cost over every impostor, however many there are."""
         pull = self.target_distances(points)
-        margins, reach = self.margins(pull)
-        search = ImpostorSearch(points, self.class_ends, reach)
+        margins, radius = self.margins(pull)
+        search = ImpostorSearch(points, self.class_ends, radius)
         hinges = self.workers.each(
-            lambda rows: sum(_push(points, pairs, margins, reach)[0] for pairs in search.stream(rows)),
+            lambda rows: sum(_push(points, pairs, margins, radius)[0] for pairs in search.stream(rows)),
             search.blocks,
         )
         return float((1 - self.mu) * pull.sum() + self.mu * sum(hinges))
 
 
 def _push(
-    points: np.ndarray, pairs: Pairs, margins: np.ndarray, reach: np.ndarray
+    points: np.ndarray, pairs: Pairs, margins: np.ndarray, radius: np.ndarray
 ) -> tuple[float, np.ndarray, Pairs]:
-    """The sum of the hinges, how many each target stands in, and the active pairs with how many each does."""
+    """The hinges' sum, each target's count of active triplets, and the active pairs with their counts."""
     distances = _distances(points, pairs.first, pairs.second)
     counts = np.zeros_like(margins)
     active = Pairs(np.empty_like(pairs.first), np.empty_like(pairs.second), np.empty_like(pairs.weight))
@@ -110,7 +112,7 @@ def _push(
         distances,
         (pairs.first, pairs.second, pairs.weight),
         margins,
-        reach,
+        radius,
         counts,
         (active.first, active.second, active.weight),
     )
@@ -135,7 +137,7 @@ def _hinges(
     distances: np.ndarray,
     pairs: tuple[np.ndarray, ...],
     margins: np.ndarray,
-    reach: np.ndarray,
+    radius: np.ndarray,
     counts: np.ndarray,
     active: tuple[np.ndarray, ...],
 ) -> tuple[float, int]:
@@ -143,16 +145,16 @@ def _hinges(
     total, found = 0.0, 0
     for pair in range(len(distances)):
         i, j, distance = np.uint32(first[pair]), np.uint32(second[pair]), distances[pair]
-        if distance >= max(reach[i], reach[j]):
+        if distance >= max(radius[i], radius[j]):
             continue
         weight, triplets = weights[pair], 0.0
         for anchor in (i, j):
             for target in range(margins.shape[1]):
                 hinge = margins[anchor, target] - distance
-                share = weight * (hinge > 0)
-                total += share * hinge
-                counts[anchor, target] += share
-                triplets += share
+                active_weight = weight * (hinge > 0)
+                total += active_weight * hinge
+                counts[anchor, target] += active_weight
+                triplets += active_weight
         active[0][found], active[1][found], active[2][found] = i, j, triplets
         found += 1
     return total, found

@@ -1,8 +1,8 @@
 """One pass of LMNN: L-BFGS on a short list of candidate impostors, which full searches check and renew.
 
 The cost on a list is a lower bound on the true cost. After a round of steps, a full search tells how much
-of the promised gain was real. As in a trust region, a kept promise doubles the next round, a broken one
-halves it, and a round that made things worse is taken back. Only checked points are ever returned.
+of the predicted gain was real. As in a trust region, a high gain ratio doubles the next round, a low one
+halves it, and a round that raised the cost is backtracked. Only checked points are ever returned.
 """
 
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from functools import partial
 
 import numpy as np
 
+from metriclab.estimators.lmnn.distance_sample import DistanceSample
 from metriclab.estimators.lmnn.impostors import Pairs
 from metriclab.estimators.lmnn.lbfgs import LBFGS, Point
 from metriclab.estimators.lmnn.objective import Objective
-from metriclab.estimators.lmnn.survey import Survey
 
 # Steps between searches. A warm start moves less, so its first list lasts longer.
-FIRST_ROUND, FIRST_WARM_ROUND, LONGEST_ROUND = 2, 10, 32
-RETREATS = 10
+FIRST_ROUND, FIRST_WARM_ROUND, MAX_ROUND = 2, 10, 32
+MAX_BACKTRACKS = 10
 # At a kink one step can gain little and the next a lot, so convergence is judged over several.
 PATIENCE = 5
 
@@ -53,16 +53,16 @@ class Solver:
                 break
 
             reached, candidates = self._check(point.position)
-            kept_share = (best.cost - reached.cost) / (best.cost - point.cost)
-            if kept_share > 0.75:
-                length = min(2 * length, LONGEST_ROUND)
-            elif kept_share < 0.25:
+            gain_ratio = (best.cost - reached.cost) / (best.cost - point.cost)
+            if gain_ratio > 0.75:
+                length = min(2 * length, MAX_ROUND)
+            elif gain_ratio < 0.25:
                 length = max(length // 2, 1)
             if reached.cost - point.cost > tol * point.cost:
                 costs.clear()  # The list missed impostors, so its costs say nothing of convergence.
             stalled = _has_stalled(costs, tol)
 
-            for _ in range(RETREATS):
+            for _ in range(MAX_BACKTRACKS):
                 if reached.cost < best.cost:
                     break
                 reached, candidates = self._check((best.position + reached.position) / 2)
@@ -83,8 +83,8 @@ class Solver:
         """The true cost and gradient at `position`, and a new list."""
         objective = self.objective
         points = objective.workers.product(self.rows, position)
-        slack = Survey(points, objective).affordable_slack()
-        candidates = objective.search(points, slack).collect(self.seed, objective.workers)
+        padding = DistanceSample(points, objective).affordable_padding()
+        candidates = objective.search(points, padding).collect(self.seed, objective.workers)
         cost, gradient = self._cost_at(candidates, points)
         return Point(position, cost, gradient()), candidates
 

@@ -57,13 +57,13 @@ def _keep_nearest(
             distance = row_norms[i] + column_norms[j] - 2 * products[i, j]
             if distance >= nearest[i, last] or first_row + i == first_column + j:
                 continue
-            handicapped = distance + TIE * abs(distance) + 1e-13 * row_norms[i]
-            place = last + 1
-            while place > 0 and handicapped < nearest[i, place - 1]:
-                place -= 1
-            for later in range(last, place, -1):
+            with_tolerance = distance + TIE * abs(distance) + 1e-13 * row_norms[i]
+            position = last + 1
+            while position > 0 and with_tolerance < nearest[i, position - 1]:
+                position -= 1
+            for later in range(last, position, -1):
                 nearest[i, later] = nearest[i, later - 1]
                 targets[i, later] = targets[i, later - 1]
-            if place <= last:
-                nearest[i, place] = distance
-                targets[i, place] = first_column + j
+            if position <= last:
+                nearest[i, position] = distance
+                targets[i, position] = first_column + j

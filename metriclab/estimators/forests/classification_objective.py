@@ -6,14 +6,14 @@ import numpy as np
 from scipy.special import expit
 
 from metriclab.estimators.forests.criteria import Criterion, Entropy
-from metriclab.estimators.forests.margins import MOST_CLASSES, ListMargins, TableMargins
+from metriclab.estimators.forests.margins import MAX_DENSE_CLASSES, DenseMargins, SparseMargins
 from metriclab.estimators.forests.trees import Level
 from metriclab.estimators.workers import Workers
 
-FLOOR = 1e-3  # as a share of the mean weight
+MIN_WEIGHT = 1e-3  # as a fraction of the mean weight
 
 # |l′(v)|, up to a constant factor
-SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+LOSS_SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "exponential": lambda v: np.exp(v.min() - v),  # l = e^−v
     "logit": lambda v: expit(-v),  # l = log(1 + e^−v)
     "hinge": lambda v: (v < 1).astype(float),  # l = max(0, 1 − v)
@@ -23,14 +23,17 @@ SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def row_weights(loss: str, scaled_margins: np.ndarray) -> np.ndarray:
-    """|l′(v)|, raised to the floor and normalised to sum to 1."""
-    slopes = SLOPES[loss](scaled_margins)
-    weights = np.maximum(slopes / (slopes.mean() or 1), FLOOR)
+    """|l′(v)|, raised to at least `MIN_WEIGHT` of its mean, and normalised to sum to 1."""
+    slopes = LOSS_SLOPES[loss](scaled_margins)
+    weights = np.maximum(slopes / (slopes.mean() or 1), MIN_WEIGHT)
     return weights / weights.sum()
 
 
-class Weighting:
-    """`labels` are class numbers in rising order. With `loss=None` the weights stay at 1/N."""
+class ClassificationObjective:
+    """Keeps the rows' weights as the trees grow.
+
+    `labels` are class numbers in ascending order. With `loss=None` the weights stay at 1/N.
+    """
 
     def __init__(
         self, labels: np.ndarray, n_trees: int, loss: str | None, scale: float, workers: Workers
@@ -42,7 +45,7 @@ class Weighting:
             for _ in range(workers.count)
         ]
         if loss:
-            self.forest = (TableMargins if labels[-1] < MOST_CLASSES else ListMargins)(
+            self.forest = (DenseMargins if labels[-1] < MAX_DENSE_CLASSES else SparseMargins)(
                 labels, n_trees, workers
             )
 

@@ -1,4 +1,4 @@
-"""The coordinates that the solver works in, and the map that it starts from."""
+"""The whitened coordinates that the solver works in, and the map that it starts from."""
 
 import numpy as np
 import scipy.linalg
@@ -6,12 +6,12 @@ import scipy.linalg
 from metriclab.estimators.workers import Workers
 
 # Wider data is only standardised: whitening it takes time, and turns early steps towards its noise.
-WIDEST_WHITENED = 128
-# A column starts with at least this share of the widest one's weight, as a weight near zero is a saddle.
-LEAST_WEIGHT = 0.03
+MAX_WHITENED_FEATURES = 128
+# A column starts with at least this fraction of the widest one's weight, as a weight near zero is a saddle.
+MIN_WEIGHT = 0.03
 
 
-class Coordinates:
+class Preconditioner:
     """Standardised float32 rows, whitened by the differences to the targets, to condition the cost well.
 
     A change of coordinates changes the path and not the optimum. Rounding to float32 also rounds away what a
@@ -19,15 +19,15 @@ class Coordinates:
     """
 
     def __init__(self, centred: np.ndarray, targets: np.ndarray, workers: Workers) -> None:
-        spread = centred.std(axis=0)
-        widest = spread.max() or 1.0
+        std = centred.std(axis=0)
+        widest = std.max() or 1.0
         # A column of nothing but rounding noise must not be blown up into a feature.
-        self.spread = np.where(spread > 1e-12 * widest, spread, widest)
-        self.weights = np.maximum(self.spread / widest, LEAST_WEIGHT).astype(np.float32)
-        self.standard = (centred / self.spread).astype(np.float32)
+        self.std = np.where(std > 1e-12 * widest, std, widest)
+        self.weights = np.maximum(self.std / widest, MIN_WEIGHT).astype(np.float32)
+        self.standard = (centred / self.std).astype(np.float32)
         self.workers = workers
         self.rows, self.factor = self.standard, None
-        if centred.shape[1] <= WIDEST_WHITENED:
+        if centred.shape[1] <= MAX_WHITENED_FEATURES:
             self.factor = np.linalg.cholesky(self._covariance(targets))
             self.rows = workers.product(self.standard, np.linalg.inv(self.factor).T).astype(np.float32)
 
@@ -57,4 +57,4 @@ class Coordinates:
     def for_original_columns(self, mapping: np.ndarray) -> np.ndarray:
         if self.factor is not None:
             mapping = np.linalg.solve(self.factor.T, mapping)
-        return mapping / self.spread[:, None]
+        return mapping / self.std[:, None]

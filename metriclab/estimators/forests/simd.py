@@ -1,6 +1,6 @@
-"""A SIMD value for kernels: eight float32 lanes, so that one pass over a node scores eight tests.
+"""A SIMD vector of eight float32 for numba, so that one loop over a node's rows scores eight tests.
 
-numba vectorises loops over rows, but the nodes that cost most have few rows. `Lanes` maps to LLVM's
+numba vectorises loops over rows, but the nodes that cost most have few rows. `Float32x8` maps to LLVM's
 portable vector type. Arithmetic works lane by lane, and a plain number stands for eight copies of itself.
 Arrays are contiguous, and indexed as if flat, without bounds checks.
 """
@@ -15,10 +15,10 @@ from llvmlite import ir
 from numba import extending, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from metriclab.estimators.forests.compiling import inner
+from metriclab.estimators.forests.compiling import jitable
 
 WIDTH = 8
-Lanes = Any  # in annotations; the values exist only inside kernels
+Float32x8 = Any  # in annotations; the values exist only inside kernels
 
 intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic  # callers do not pass `typing`
 
@@ -35,16 +35,16 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return padded[skip : skip + size].reshape(shape)
 
 
-class _LanesType(types.Type):
+class _VectorType(types.Type):
     pass
 
 
-_LANES = _LanesType("Lanes")
-register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+_VECTOR = _VectorType("Float32x8")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
-def _widen(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    if kind == _LANES:
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _VECTOR:
         return value
     number = context.cast(builder, value, kind, types.float32)
     return builder.shuffle_vector(
@@ -61,11 +61,12 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 def _operator(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(
-            builder, *(_widen(context, builder, *pair) for pair in zip(values, signature.args, strict=True))
+            builder,
+            *(_broadcast(context, builder, *pair) for pair in zip(values, signature.args, strict=True)),
         )
 
-    type_callable(symbol)(lambda context: lambda a, b: _LANES if _LANES in (a, b) else None)
-    for kinds in (_LanesType, _LanesType), (_LanesType, types.Number), (types.Number, _LanesType):
+    type_callable(symbol)(lambda context: lambda a, b: _VECTOR if _VECTOR in (a, b) else None)
+    for kinds in (_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType):
         lower_builtin(symbol, *kinds)(lower)
 
 
@@ -80,33 +81,35 @@ _operator(operator.truediv, ir.IRBuilder.fdiv)
 @intrinsic
 def splat(typing: Any, number: Any) -> Any:
     """`number` in every lane."""
-    return _LANES(number), lambda context, builder, _, values: _widen(context, builder, values[0], number)
+    return _VECTOR(number), lambda context, builder, _, values: _broadcast(
+        context, builder, values[0], number
+    )
 
 
 @intrinsic
-def if_at_most(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+def where_le(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """`then` in the lanes where a ≤ b, and `otherwise` in the rest."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         a, b, *choices = (
-            _widen(context, builder, *pair) for pair in zip(values, signature.args, strict=True)
+            _broadcast(context, builder, *pair) for pair in zip(values, signature.args, strict=True)
         )
         return builder.select(builder.fcmp_ordered("<=", a, b), *choices)
 
-    return _LANES(a, b, then, otherwise), lower
+    return _VECTOR(a, b, then, otherwise), lower
 
 
 @intrinsic
-def lane(typing: Any, lanes: Any, index: Any) -> Any:
+def extract_lane(typing: Any, vector: Any, index: Any) -> Any:
     """One lane's number."""
-    return types.float32(lanes, index), lambda context, builder, _, values: builder.extract_element(*values)
+    return types.float32(vector, index), lambda context, builder, _, values: builder.extract_element(*values)
 
 
 @intrinsic
-def rotate(typing: Any, lanes: Any) -> Any:
+def rotate(typing: Any, vector: Any) -> Any:
     """Each lane takes the next one's number, and the last takes the first's."""
     sources = _INTS([*range(1, WIDTH), 0])
-    return _LANES(lanes), lambda context, builder, _, values: builder.shuffle_vector(*values * 2, sources)
+    return _VECTOR(vector), lambda context, builder, _, values: builder.shuffle_vector(*values * 2, sources)
 
 
 @intrinsic
@@ -117,18 +120,18 @@ def load(typing: Any, array: Any, index: Any) -> Any:
         address = _address(context, builder, signature, values)
         return builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4)
 
-    return _LANES(array, index), lower
+    return _VECTOR(array, index), lower
 
 
 @intrinsic
-def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
-    """array[index : index + 8] = lanes, in a float32 array."""
+def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    """array[index : index + 8] = vector, in a float32 array."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = _address(context, builder, signature, values)
         builder.store(values[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
 
-    return types.void(array, index, lanes), lower
+    return types.void(array, index, vector), lower
 
 
 @intrinsic
@@ -143,12 +146,12 @@ def gather(typing: Any, array: Any, index: Any, offsets: Any) -> Any:
             codes = builder.insert_element(codes, code, _INT(i))
         return builder.sitofp(builder.zext(codes, _INTS), _FLOATS)
 
-    return _LANES(array, index, offsets), lower
+    return _VECTOR(array, index, offsets), lower
 
 
 @intrinsic
-def _frexp(typing: Any, lanes: Any) -> Any:
-    """(m, e) such that lanes = m · 2^e and √½ ≤ m < √2."""
+def _frexp(typing: Any, vector: Any) -> Any:
+    """(m, e) such that vector = m · 2^e and √½ ≤ m < √2."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         root_half, mantissa_bits = _INTS([0x3F3504F3] * WIDTH), _INTS([23] * WIDTH)
@@ -159,14 +162,14 @@ def _frexp(typing: Any, lanes: Any) -> Any:
             builder, signature.return_type, [mantissa, builder.sitofp(exponent, _FLOATS)]
         )
 
-    return types.UniTuple(_LANES, 2)(lanes), lower
+    return types.UniTuple(_VECTOR, 2)(vector), lower
 
 
 _LOG_2 = math.log(2)
 
 
-@inner
-def log(x: Lanes) -> Lanes:
+@jitable
+def log(x: Float32x8) -> Float32x8:
     """The natural logarithm to float32 precision. Finite at 0, so that x · log(x) is 0 there."""
     mantissa, exponent = _frexp(x)
     s = (mantissa - 1.0) / (mantissa + 1.0)

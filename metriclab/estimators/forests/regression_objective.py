@@ -2,20 +2,21 @@
 
 import numpy as np
 
-from metriclab.estimators.forests.compiling import inner, kernel
+from metriclab.estimators.forests.compiling import jitable, kernel
 from metriclab.estimators.forests.criteria import Criterion, Gaussian, Residuals, Variance, clipped
-from metriclab.estimators.forests.lanes import WIDTH, aligned_zeros
+from metriclab.estimators.forests.simd import WIDTH, aligned_zeros
 from metriclab.estimators.forests.trees import Level
 from metriclab.estimators.workers import Workers
 
-# The forest's output is summed in fixed point, so that it does not depend on the threads' shares.
+# The forest's output is summed in fixed point, so that it does not depend on the number of threads.
 _UNIT = 2.0**44
 
 
-class Stepping:
-    """`y` is outputs × rows, standardised, so the roots hold 0.
+class RegressionObjective:
+    """Keeps the nodes' values and the rows' residuals as the trees grow.
 
-    Residuals are taken from the whole forest if `alternating`, and else from each tree's own node.
+    `y` is outputs × rows, standardised, so the roots hold 0. Residuals are taken from the whole forest if
+    `alternating`, and else from each tree's own node.
     """
 
     def __init__(
@@ -28,12 +29,12 @@ class Stepping:
         self.residuals = Residuals(y, self.values[0], clip)
         self.fitted = np.zeros((workers.count, *y.shape), np.int64)
         self.targets = np.empty((workers.count, *y.shape), np.float32)
-        self.spare = np.empty((workers.count, y.shape[1]))
+        self.buffer = np.empty((workers.count, y.shape[1]))
 
     def criteria(self, level: Level) -> list[Criterion]:
         if self.alternating:
-            of_rows = self.y - self.fitted.sum(axis=0) / _UNIT
-            self.residuals = Residuals(of_rows, np.zeros_like(self.values[-1]), self.clip)
+            per_row = self.y - self.fitted.sum(axis=0) / _UNIT
+            self.residuals = Residuals(per_row, np.zeros_like(self.values[-1]), self.clip)
         else:
             self.residuals = Residuals(self.y, self.values[-1], self.clip)
         if not self.gaussian:
@@ -54,7 +55,7 @@ class Stepping:
                 stop,
                 self.residuals,
                 self.unit,
-                self.spare[worker],
+                self.buffer[worker],
                 values,
                 self.fitted[worker],
             )
@@ -70,7 +71,7 @@ def _take_steps(
     stop: int,
     residuals: Residuals,
     unit: float,
-    spare: np.ndarray,
+    buffer: np.ndarray,
     values: np.ndarray,
     fitted: np.ndarray,
 ) -> None:
@@ -78,21 +79,21 @@ def _take_steps(
     for node in range(first, stop):
         rows = level.order[level.start[node] : level.end[node]]
         for output in range(len(fitted)):
-            of_rows, centre, total = residuals.of_rows[output], 0.0, 0.0
+            per_row, centre, total = residuals.per_row[output], 0.0, 0.0
             if residuals.clip < np.inf:  # without clipping, any centre gives the mean
                 for i in range(len(rows)):
-                    spare[i] = of_rows[rows[i]]
-                centre = _median(spare, len(rows))
+                    buffer[i] = per_row[rows[i]]
+                centre = _median(buffer, len(rows))
             for i in range(len(rows)):
-                total += clipped(of_rows[rows[i]] - centre, residuals.clip)
-            step = centre + total / len(rows) - residuals.of_nodes[level.parents[node // 2], output]
+                total += clipped(per_row[rows[i]] - centre, residuals.clip)
+            step = centre + total / len(rows) - residuals.per_node[level.parents[node // 2], output]
             values[node, output] += step
             change = np.int64(np.rint(step * unit))
             for i in range(len(rows)):
                 fitted[output, rows[i]] += change
 
 
-@inner
+@jitable
 def _median(values: np.ndarray, size: int) -> float:
     """Of `values[:size]`, which it reorders. Quickselect, since `np.median` allocates."""
     middle, low, high = size // 2, 0, size - 1

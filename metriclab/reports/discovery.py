@@ -17,7 +17,7 @@ from metriclab.runs.folder import RunFolder, read_json
 Scores = dict[str, Any]
 
 _RESULTS = ("step", "val", "test", "baseline")
-_APART = ("seed", "score_test", "evaluator", "code")
+_NOT_SETTINGS = ("seed", "score_test", "evaluator", "code")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Run:
         settings = {
             name: value
             for name, value in hyperparameters(config).items()
-            if name in scoring or name.partition(".")[0] not in _APART
+            if name in scoring or name.partition(".")[0] not in _NOT_SETTINGS
             if value != {}  # what a choice of `none` leaves
         }
         if code := config.get("code"):  # a digest of the user's own classes, shortened to fit a row's name
@@ -74,7 +74,7 @@ class Run:
         return self.metrics[self.part] if self.part else {}
 
 
-def fractions(scores: Scores) -> list[str]:
+def score_keys(scores: Scores) -> list[str]:
     """The keys that are scores, and not counts or intervals."""
     return [key for key, value in scores.items() if isinstance(value, float)]
 
@@ -96,27 +96,37 @@ def with_short_paths(runs: Sequence[Run]) -> list[Run]:
 
 @dataclass(frozen=True)
 class LeftOut:
+    """A job or run that has no row in a comparison.
+
+    Attributes:
+        path: Its folder, or the sweep's file if that is unreadable.
+        status: "failed", "skipped", "unfinished", "unreadable", "unscored" or "repeated".
+        reason: The cause in words, or "" if none is known.
+    """
+
     path: Path
     status: str
     reason: str = ""
 
 
 @dataclass
-class Findings:
+class FoundRuns:
+    """The finished runs below some folders, and the jobs that gave none."""
+
     runs: list[Run] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     swept: list[str] = field(default_factory=list)  # the settings that sweeps were asked to vary
 
 
-def find_runs(paths: Sequence[Path]) -> Findings:
-    found = Findings()
+def find_runs(paths: Sequence[Path]) -> FoundRuns:
+    found = FoundRuns()
     jobs: dict[Path, LeftOut] = {}  # by resolved path, as are the runs
     started: dict[Path, Path] = {}
     for root in map(Path, paths):
         if not root.is_dir():
             cause = "is not a folder" if root.exists() else "does not exist"
             raise InputError(f"{root} {cause}. Give a run's folder, or a folder with runs in it.")
-        folders = list(_marked_folders(root))
+        folders = list(_run_and_sweep_folders(root))
         if not folders:
             raise InputError(f"There are no runs in {root}. A run's folder is the one that holds run.json.")
         for path in folders:
@@ -159,7 +169,7 @@ def _read_sweep(path: Path) -> tuple[list[LeftOut], list[str]]:
     return listed, swept
 
 
-def _marked_folders(root: Path) -> Iterator[Path]:
+def _run_and_sweep_folders(root: Path) -> Iterator[Path]:
     """The runs and sweeps at any depth, through links but never twice, and not in hidden folders."""
     seen = set()
     for name, folders, files in os.walk(root, followlinks=True):

@@ -1,16 +1,20 @@
-"""Two choices that a small part of the distance matrix is enough for: the first scale, and the slack."""
+"""Estimates the map's first scale and the impostor search's padding from a sample of the distances.
+
+A row's *radius* is the squared distance within which a row of another class is an impostor. The search
+looks a factor 1 + *padding* beyond it, so that its list of candidates stays valid for several steps.
+"""
 
 import numpy as np
 
 from metriclab.estimators.lmnn.objective import Objective
 
 ANCHORS, OTHERS = 128, 2048
-LEAST_SLACK, MOST_SLACK = 0.02, 0.2
-# The slack may add this many candidates for each impostor, and this many for each row.
-SPARES_PER_IMPOSTOR, SPARES_PER_ROW = 2, 20
+MIN_PADDING, MAX_PADDING = 0.02, 0.2
+# The padding may add this many candidates for each impostor, and this many for each row.
+EXTRA_PER_IMPOSTOR, EXTRA_PER_ROW = 2, 20
 
 
-class Survey:
+class DistanceSample:
     """Distances from evenly spaced anchors to evenly spaced rows of other classes."""
 
     def __init__(self, points: np.ndarray, objective: Objective) -> None:
@@ -47,14 +51,14 @@ class Survey:
             scale, least = 2 * scale, cost
         return scale**0.5
 
-    def affordable_slack(self) -> float:
-        """How far past the margin to look. In many dimensions distances bunch up: a little finds a lot."""
-        _, reach = self.objective.margins(self.pull)
-        anchoring = reach[self.anchors] > 0
-        ratios = (self.distances[anchoring] / reach[self.anchors][anchoring, None]).ravel()
-        ratios = np.sort(ratios[ratios < 1 + MOST_SLACK])
+    def affordable_padding(self) -> float:
+        """How far past the margin to look. In many dimensions a little padding adds many candidates."""
+        _, radius = self.objective.margins(self.pull)
+        anchoring = radius[self.anchors] > 0
+        ratios = (self.distances[anchoring] / radius[self.anchors][anchoring, None]).ravel()
+        ratios = np.sort(ratios[ratios < 1 + MAX_PADDING])
         impostors = np.searchsorted(ratios, 1)
-        room = (1 + SPARES_PER_IMPOSTOR) * impostors + SPARES_PER_ROW * ANCHORS / self.rows_per_other
-        if room >= len(ratios):
-            return MOST_SLACK
-        return max(float(ratios[int(room)]) - 1, LEAST_SLACK)
+        capacity = (1 + EXTRA_PER_IMPOSTOR) * impostors + EXTRA_PER_ROW * ANCHORS / self.rows_per_other
+        if capacity >= len(ratios):
+            return MAX_PADDING
+        return max(float(ratios[int(capacity)]) - 1, MIN_PADDING)
