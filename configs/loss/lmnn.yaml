@@ -2,7 +2,7 @@
 _target_: metriclab.losses.LMNNLoss
 default_miner: all
 k: 3
-mu: 0.98  # the push's share; at 0.5 the pull collapses a deep network
+mu: 0.98  # the weight of the push; at 0.5 the pull collapses a deep network
 margin: 0.3
 search:
   k: [1, 2, 3]

@@ -54,6 +54,12 @@ def train(
     Raises:
         InputError: A name, value or file is wrong.
         RunError: The run started and could not finish.
+
+    Examples:
+        ```python
+        run = metriclab.train("photos", loss="arcface", time_limit="10m", run_dir="runs/shop")
+        print(run.metrics()["test"]["map@r"])
+        ```
     """
     if not isinstance(overrides, Mapping | None):
         raise InputError('overrides takes a dictionary, as in overrides={"trainer.max_steps": 50}.')

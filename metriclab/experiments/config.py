@@ -1,12 +1,12 @@
 """From overrides to a resolved config of plain data, with every mistake named."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +20,6 @@ from yaml import YAMLError
 from metriclab.choices import BUILT_IN, config_groups
 from metriclab.errors import InputError, unknown
 from metriclab.experiments.overrides import (
-    data_overrides,
     key_of,
     literal_path,
     override_for,
@@ -28,24 +27,8 @@ from metriclab.experiments.overrides import (
     values_of,
     without_interpolation,
 )
+from metriclab.experiments.typos import require_no_typos, unknown_choice, unknown_setting
 from metriclab.runs.config import RECORDS, Config, flatten, with_values
-
-# What other frameworks call our settings, where the spelling is no guide.
-_OTHER_NAMES = {
-    "backbone": ("model", "arch"),
-    "optimizer.lr": ("learning_rate",),
-    "scheduler": ("schedule",),
-    "time_limit": ("timeout", "time_budget"),
-    "run_dir": ("out", "output", "output_dir"),
-    "trainer.accelerator": ("device",),
-    "trainer.devices": ("gpus",),
-    "trainer.max_epochs": ("epochs", "num_epochs"),
-    "trainer.max_steps": ("steps", "iterations"),
-    "trainer.workers": ("num_workers",),
-}
-
-
-_TOP_LEVEL = OmegaConf.load(BUILT_IN / "train.yaml").keys() - {"defaults"}
 
 
 class PairingError(InputError):
@@ -65,7 +48,7 @@ class Draft:
         """This draft with other values for some dotted names."""
         known = flatten(self.settings)
         for key in values.keys() - known.keys():
-            raise _unknown_setting(key, known)
+            raise unknown_setting(key, known)
         context = self.settings | {"choices": self.choices}
         escaped = {key: _as_setting(value, context) for key, value in values.items()}
         kept = [item for item in self.overrides if key_of(item) not in values]
@@ -91,11 +74,28 @@ class Draft:
 def compose_config(
     overrides: Sequence[str] = (), config_dir: Path | None = None, name: str = "train"
 ) -> Config:
-    """The config that `metriclab train` would run for these overrides."""
+    """Compose the config that `metriclab train` would run for these overrides.
+
+    Args:
+        overrides: As on the command line, such as `["loss=arcface", "seed=1"]`.
+        config_dir: A folder of your own configs.
+        name: The primary config, without `.yaml`.
+
+    Returns:
+        The settings as a plain dictionary, for `run_experiment`.
+
+    Raises:
+        InputError: A setting or choice is unknown, a value is missing, or the loss cannot use the miner.
+
+    Examples:
+        >>> compose_config(["loss=arcface", "batch_size=32"])["batch_size"]
+        32
+    """
     return compose_draft(overrides, config_dir, name).resolve()
 
 
 def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name: str = "train") -> Draft:
+    """As `compose_config`, with the interpolations left open."""
     groups = config_groups(config_dir)
     for override in overrides:
         if len(values_of(override)) > 1:
@@ -110,6 +110,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
         overrides = ["sampler=stochastic_class", *overrides]
 
     # The loss names its miner, so the miner's settings can be applied only in a second composition.
+    asked = overrides
     without_miner = [item for item in overrides if not key_of(item).startswith("miner.")]
     composed = compose_hydra(without_miner, config_dir, name)
     miner, usual = composed.hydra.runtime.choices.get("miner"), default_miner(_plain(composed.get("loss")))
@@ -121,10 +122,11 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     chosen = composed.hydra.runtime.choices
     choices = {group: chosen[group] for group in chosen if group.partition("@")[0] in groups}
     settings = {key: value for key, value in _plain(composed).items() if key not in ("hydra", *RECORDS)}
+    _drop_replaced(settings, asked, partial(compose_hydra, config_dir=config_dir, name=name))
     if "plan" in composed and "time_limit" not in map(key_of, overrides):  # a run's config holds the outcome
         settings["time_limit"] = None
     choices = choices or _plain(composed).get("choices", {})  # a run's own config.yaml is composed already
-    _require_no_typos(settings, groups, overrides, name)
+    require_no_typos(settings, groups, overrides, name)
     if usual == "none" and (settings.get("miner") or {}).get("_target_", "").startswith("metriclab."):
         raise PairingError(
             f"loss={choices['loss']} scores classes, not pairs or triplets, so miner={choices['miner']} has "
@@ -135,19 +137,33 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     return Draft(settings, choices, config_dir, typed).with_values(paths)
 
 
-def _require_no_typos(settings: Config, groups: Iterable[str], overrides: Sequence[str], name: str) -> None:
-    """The user may add settings, as with `+tag=x`, unless one looks like a slip for one of ours."""
-    usual = {*_TOP_LEVEL, *groups}
-    if missing := sorted(usual - settings.keys() - {*groups, "time_limit"}):
-        raise InputError(f"The config {name} has no {missing[0]}. Start its defaults list with `- train`.")
-    known = flatten({key: settings[key] for key in usual & settings.keys()})
-    for key in settings.keys() - usual - {"tune"}:
-        is_used = f"${{{key}" in repr(settings)
-        if not is_used and (_meant(key, known) or get_close_matches(key, usual, cutoff=0.75)):
-            raise _unknown_setting(key, [*known, *usual])
-    if "_target_" not in (settings.get("miner") or {}):  # there is no signature to refuse them
-        for key in (key_of(item) for item in overrides if item.startswith("+miner.")):
-            raise _unknown_setting(key, known.keys() - {key})
+def _drop_replaced(
+    settings: Config, overrides: Sequence[str], compose_with: Callable[..., DictConfig]
+) -> None:
+    """Where the user has replaced a recipe's part, remove what the recipe set for the old part alone.
+
+    Hydra lays a recipe's values over whichever part is chosen, so `loss.scale` would reach a loss with no
+    scale, and the recipe's `backbone.name` would undo `backbone=resnet18`.
+    """
+    typed = {key_of(item): item for item in overrides}
+    parts = [
+        key for key, item in typed.items() if isinstance(settings.get(key), dict) and item[0] not in "+~"
+    ]
+    if not ("experiment" in typed and parts):
+        return
+    choices = compose_with([typed["experiment"]]).hydra.runtime.choices
+    old = {part: f"{part}={choices[part]}" for part in parts if isinstance(choices.get(part), str)}
+    if not (parts := [part for part in old if old[part] != typed[part]]):
+        return
+    before, after = (_plain(compose_with([chosen[part] for part in parts])) for chosen in (old, typed))
+    for part in parts:
+        for key in (before.get(part) or {}).keys() & settings[part].keys():
+            if any(f"{name}.".startswith(f"{part}.{key}.") for name in typed):
+                continue
+            if key not in (after.get(part) or {}):
+                del settings[part][key]
+            elif (part, key) == ("backbone", "name"):
+                settings[part][key] = after[part][key]
 
 
 def _as_setting(value: Any, settings: Config) -> Any:
@@ -179,7 +195,7 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
         group, choice = key_of(item).partition("@")[0], item.partition("=")[2]
         for each in choice.strip("[]").split(",") if item[0] != "~" and len(values_of(item)) == 1 else ():
             if each not in groups[group]:
-                raise _unknown_choice(group, each, groups[group])
+                raise unknown_choice(group, each, groups[group])
     # Hydra looks for the primary config only in the first folder.
     folders = [BUILT_IN, config_dir.resolve()] if config_dir else [BUILT_IN]
     file = f"{name.removesuffix('.yaml')}.yaml"
@@ -193,31 +209,8 @@ def compose_hydra(overrides: Sequence[str], config_dir: Path | None, name: str) 
             for item in overrides:
                 key = key_of(item)
                 if item not in choices and not item.startswith(("+", "hydra")) and key not in known:
-                    raise _unknown_setting(key, [*known, *groups]) from None
+                    raise unknown_setting(key, [*known, *groups]) from None
             raise
-
-
-def _unknown_choice(group: str, choice: str, known: list[str]) -> InputError:
-    if group == "data" and (data := data_overrides(choice)):
-        return InputError(f"data= takes the kind of data, not its path. Write {data}")
-    timm = " For any of timm's models, write backbone=timm backbone.name=NAME."
-    return InputError(f"{unknown(group, choice, known)}{timm if group == 'backbone' else ''}")
-
-
-def _unknown_setting(key: str, known: Iterable[str]) -> InputError:
-    """Offers the settings of this name elsewhere, or else those of its section, or else the nearest."""
-    section = key.rpartition(".")[0]
-    known = [name for name in known if "._" not in name and ".search." not in name]
-    if meant := _meant(key, known):
-        return InputError(f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, meant))}?")
-    if same_section := [name for name in known if section and name.rpartition(".")[0] == section]:
-        return InputError(f"{unknown('setting', key, same_section)} To add it, write +{key}=...")
-    return InputError(f"{unknown('setting', key, known)} --cfg lists every setting.")
-
-
-def _meant(key: str, known: Iterable[str]) -> list[str]:
-    last = key.rpartition(".")[2]
-    return [name for name in known if last in (name, *_OTHER_NAMES.get(name, ())) or name.endswith(f".{key}")]
 
 
 def _plain(node: Any) -> Any:

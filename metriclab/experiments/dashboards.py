@@ -19,7 +19,22 @@ from metriclab.runs.folder import RunFolder
 
 
 class Wandb(WandbLogger):
-    """A wandb run of its own for the run in `save_dir`. It never prompts, and keeps its id when resumed."""
+    """A wandb run of its own for the run in `save_dir`. It never prompts, and keeps its id when resumed.
+
+    Args:
+        save_dir: The run's folder, which a run fills in.
+        project: The wandb project. The default is `WANDB_PROJECT`, or else "metriclab".
+        entity: The user or team that owns the project.
+        group: The wandb group. A sweep fills in its folder's name.
+        name: The run's name in wandb. The default is its folder's.
+        tags: The run's tags.
+        notes: The run's description.
+        mode: "auto" and "online" log online if there is a key, and otherwise offline.
+        log_model: Upload the finished model as an artifact.
+        log_pictures: Upload a picture of some queries and their neighbours, which shows your photos.
+        settings: A `wandb.Settings`, or a dictionary of its arguments.
+        job_type: The run's job type in wandb.
+    """
 
     def __init__(
         self,

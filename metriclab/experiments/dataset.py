@@ -44,6 +44,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Data:
+    """The rows of a run, split into its parts."""
+
     source: Source
     splits: Splits
     parts: dict[str, Samples]  # as `splits`, less the training rows that a sample leaves out

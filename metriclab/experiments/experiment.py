@@ -29,6 +29,8 @@ from metriclab.training.module import require_fixed_batch_norm
 
 @dataclass(frozen=True)
 class Experiment:
+    """All that a run trains and scores, built and checked."""
+
     settings: Settings
     resolved: Resolved
     data: Data

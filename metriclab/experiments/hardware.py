@@ -7,7 +7,7 @@ from torch import distributed
 
 from metriclab.errors import InputError
 from metriclab.experiments.processes import is_launched
-from metriclab.experiments.settings import TrainerSettings
+from metriclab.experiments.sections import TrainerSettings
 from metriclab.models.precision import compute_dtype
 from metriclab.training.distributed import Rank
 

@@ -73,7 +73,7 @@ def datamodule_for(cached: Cached, scorer: Scorer) -> MetricDataModule:
 
 def optimizer_for(experiment: Experiment, network: Embedder) -> Callable[[Iterable[nn.Parameter]], Any]:
     """A factory that gives the backbone, the head and the loss's weights a learning rate each."""
-    node, rates = experiment.settings.optimizer_node, experiment.resolved
+    node, resolved = experiment.settings.optimizer_node, experiment.resolved
     if not isinstance(node, dict):
         return node
     # Lightning cannot clip the gradients of a fused optimizer.
@@ -87,11 +87,11 @@ def optimizer_for(experiment: Experiment, network: Embedder) -> Callable[[Iterab
         head = set(network.head.parameters())
         groups: dict[tuple[float, float | None], dict[str, Any]] = {}
         for weight in own | trained:
-            rate = rates.head_lr if weight in head else rates.lr if weight in own else rates.loss_lr
+            lr = resolved.head_lr if weight in head else resolved.lr if weight in own else resolved.loss_lr
             decays = weight in own and weight.ndim > 1  # not biases, norms' gains or the loss's weights
             decay = node.get("weight_decay") if decays else 0.0
-            options = {"lr": rate} if decay is None else {"lr": rate, "weight_decay": decay}
-            group = groups.setdefault((rate, decay), {"params": [], **options})
+            options = {"lr": lr} if decay is None else {"lr": lr, "weight_decay": decay}
+            group = groups.setdefault((lr, decay), {"params": [], **options})
             if weight in trained:
                 group["params"].append(weight)
         return make([group for group in groups.values() if group["params"]])

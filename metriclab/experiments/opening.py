@@ -60,10 +60,6 @@ def as_started(config: Config) -> Config:
     if earlier:
         with suppress(PairingError):  # the user has named another loss, and will be shown that difference
             again = compose_config([*map("=".join, earlier.items()), *overrides], config_dir)
-            for group in earlier.keys() & again.keys():  # today's recipe may set what that choice never had
-                again[group] = {
-                    key: again[group][key] for key in stored.get(group) or () if key in again[group]
-                }
             config = config | {key: again[key] for key in (*earlier, "choices") if key in again}
     return with_stored_reading(with_stored_defaults(stored, config), folder.record())
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from metriclab.data.transforms import Augmentation
 from metriclab.errors import InputError
 from metriclab.experiments.features import MODEST_BYTES
-from metriclab.experiments.settings import Auto, Settings, TrainerSettings
+from metriclab.experiments.sections import Auto, TrainerSettings
+from metriclab.experiments.settings import Settings
 from metriclab.models.backbone import Backbone
 from metriclab.runs.config import Config, flatten
 from metriclab.training.datamodule import batches_per_epoch
@@ -169,7 +169,7 @@ def _caches_tokens(settings: Settings, facts: Facts, has_fixed_blocks: bool) -> 
     """Whether to train on what a transformer's fixed blocks gave once, in place of augmented images."""
     data = settings.data
     possible = has_fixed_blocks and bool(facts.image_size) and data.cache_features
-    augments = data.transform is not None or data.augmentation not in (None, Augmentation())
+    augments = data.has_own_augmentation
     size = facts.train_rows * facts.token_bytes[0] + facts.held_out_rows * facts.token_bytes[1]
     cached = _or(data.cache_tokens, possible and not augments and size <= MODEST_BYTES)
     if cached and augments:

@@ -50,6 +50,13 @@ def run_experiment(
         listeners: Each is called with every row of the curves, in this process.
         callbacks: For Lightning, beside the config's own.
         began: The `time.time()` from which `time_limit` counts. The default is now.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        InputError: A setting or a file is wrong, or `run_dir` holds a different run.
+        RunError: The run started and could not finish.
     """
     began = began or clock.now()
     settings = Settings.of(with_code(as_started(config)))
@@ -64,7 +71,7 @@ def run_experiment(
 
     rank = join(settings.trainer)
     console.quiet |= not rank.is_global_zero
-    with _explaining(), cache_lease(), quietly():
+    with _explaining_failures(), cache_lease(), quietly():
         plan, source = plan_for(settings.config, began, rank)
         if plan.values:
             config = with_plan(config, plan.values)
@@ -82,7 +89,7 @@ def run_experiment(
                     say("\n".join(plan.lines))
                 if plan.last_step_by:
                     callbacks.append(Deadline(plan.last_step_by, folder))
-                with _explaining(folder):
+                with _explaining_failures(folder):
                     _train(experiment, rank, folder, callbacks, listeners)
             rank.all_gather(None)  # no rank leaves before the results are written
     return folder
@@ -96,7 +103,7 @@ def _train(
     listeners: Sequence[Listener],
 ) -> None:
     say_once("\n".join(experiment.data.notes))
-    say(_plan(experiment, rank))
+    say(_summary(experiment, rank))
     if rank.is_global_zero and not experiment.is_built_in:
         warn_if_not_exportable(experiment.model, experiment.example)
     model = experiment.model.to(rank.device)
@@ -106,9 +113,8 @@ def _train(
         model.encoder.network = convert_sync_batchnorm(model.encoder.network)
     cached = Cached(experiment, rank)
     scorer, start = Scorer(cached), weights_of(cached.network)
-    with loggers_for(
-        experiment.resolved.config.get("logger") if rank.is_global_zero else None, folder
-    ) as loggers:
+    logger = experiment.resolved.config.get("logger") if rank.is_global_zero else None
+    with loggers_for(logger, folder) as loggers:
         try:
             best = fit(cached, scorer, folder, callbacks, loggers, listeners)
         except BaseException:
@@ -119,7 +125,7 @@ def _train(
         folder.checkpoint.unlink(missing_ok=True)
 
 
-def _plan(experiment: Experiment, rank: Rank) -> str:
+def _summary(experiment: Experiment, rank: Rank) -> str:
     settings, resolved = experiment.settings, experiment.resolved
     model = settings.backbone.name if settings.backbone else "A head"
     if size := experiment.data.source.image_size:
@@ -138,7 +144,7 @@ def _plan(experiment: Experiment, rank: Rank) -> str:
 
 
 @contextmanager
-def _explaining(folder: RunFolder | None = None) -> Iterator[None]:
+def _explaining_failures(folder: RunFolder | None = None) -> Iterator[None]:
     """Say what to do about a lack of memory, a dead worker or, once there is a `folder`, a failed write."""
     try:
         yield

@@ -154,7 +154,7 @@ def script(function: Callable, *args: object, read: Callable = lambda x: x, **op
 
 
 def close(ours: Any, theirs: Any, tolerance: float = 1e-4) -> str:
-    """The check for numbers and arrays: the difference's norm is a small share of the peer's."""
+    """The check for numbers and arrays: the difference's norm is a small fraction of the peer's."""
     ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
     gap = np.linalg.norm(ours - theirs) if ours.shape == theirs.shape else np.inf
     if not gap <= tolerance * np.linalg.norm(theirs):

@@ -104,7 +104,7 @@ def train(
 
 
 def fine_tune(
-    name: str, size: int, files: list[str], labels: Any, loss: str, rate: float, seconds: float, bf16: bool
+    name: str, size: int, files: list[str], labels: Any, lr: float, seconds: float, bf16: bool
 ) -> tuple[Callable[[list[str]], np.ndarray], int]:
     """The usual recipe: the whole network and a random head, with a cosine schedule that fits the time."""
     import torch
@@ -120,18 +120,15 @@ def fine_tune(
         [transforms.RandomResizedCrop(size, (0.8, 1)), transforms.RandomHorizontalFlip(), plain]
     )
     head = torch.nn.Linear(width := trunk.num_features, width)
-    model, softmax = torch.nn.Sequential(trunk, head), loss == "softmax"
-    criterion = losses.MultiSimilarityLoss(2, 10, 0.5)
-    if softmax:
-        criterion = losses.NormalizedSoftmaxLoss(int(max(labels)) + 1, width, temperature=0.1)
-    rates = {trunk: rate, head: 10 * rate, criterion: 0.1}
-    groups = [{"params": list(part.parameters()), "peak": peak} for part, peak in rates.items()]
+    model, criterion = torch.nn.Sequential(trunk, head), losses.MultiSimilarityLoss(2, 10, 0.5)
+    peaks = {trunk: lr, head: 10 * lr}
+    groups = [{"params": list(part.parameters()), "peak": peak} for part, peak in peaks.items()]
     optimizer = torch.optim.AdamW(groups, fused=True)
 
     def batch(paths: list[str], transform: Callable) -> Any:
         return torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])
 
-    order = np.reshape(list(samplers.MPerClassSampler(labels, 2 if softmax else 4, 32, 10**5)), (-1, 32))
+    order = np.reshape(list(samplers.MPerClassSampler(labels, 4, 32, 10**5)), (-1, 32))
     steps = 0
     while (done := (time.perf_counter() - began) / seconds) < 1:
         rows, steps = order[steps], steps + 1
@@ -144,8 +141,10 @@ def fine_tune(
         optimizer.step()
 
     @torch.no_grad()
+    @torch.autocast("cpu", torch.bfloat16, enabled=bf16)
     def embed(paths: list[str]) -> np.ndarray:
-        return np.vstack([model.eval()(batch(paths[at : at + 16], plain)) for at in range(0, len(paths), 16)])
+        parts = [model.eval()(batch(paths[at : at + 16], plain)) for at in range(0, len(paths), 16)]
+        return torch.cat(parts).float().numpy()
 
     return embed, steps
 

@@ -105,6 +105,29 @@ def test_null_turns_a_choice_off():
     assert compose_config(["logger=null", "experiment=null"])["choices"] == compose_config([])["choices"]
 
 
+@pytest.mark.parametrize(
+    "choice",
+    ["loss=multi_similarity", "scheduler=cosine", "callbacks=none", "callbacks=early_stopping", "head=none"],
+)
+def test_a_part_that_replaces_a_recipes_has_only_its_own_settings(choice):
+    group = choice.partition("=")[0]
+    config = Settings.of(compose_config(["experiment=cub_published", "data.root=x", choice])).config
+    assert config[group].keys() == compose_config([choice])[group].keys()
+
+
+def test_a_recipe_keeps_what_suits_the_new_part_and_never_undoes_a_choice():
+    def composed(recipe, *overrides):
+        return compose_config([f"experiment={recipe}", "data.root=x", *overrides])
+
+    assert composed("cub_published", "loss=arcface")["loss"]["scale"] == 32
+    assert composed("cub_published", "data=folder")["data"]["augmentation"]["min_area"] == 0.08
+    assert composed("cars_best", "backbone=dinov2_small")["backbone"]["name"].startswith("vit_small")
+    assert composed("cars_best", "backbone=timm")["backbone"]["name"].startswith("vit_base")
+    assert "features" not in composed("stochastic_class_paper", "data=cub", "sampler=shuffled")["sampler"]
+    with pytest.raises(InputError, match=r"Unknown setting 'loss\.scale'"):
+        Settings.of(composed("cub_published", "loss=multi_similarity", "loss.scale=3"))
+
+
 def test_auto_miner_takes_overrides():
     config = compose_config(["loss=contrastive", "miner.epsilon=0.3"])
     assert config["miner"]["epsilon"] == 0.3

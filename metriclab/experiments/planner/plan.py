@@ -13,7 +13,7 @@ from metriclab.experiments.experiment import Experiment, build_experiment
 from metriclab.experiments.planner import recipes
 from metriclab.experiments.planner.backbones import Shortlist
 from metriclab.experiments.planner.clock import Clock, in_words, timed
-from metriclab.experiments.planner.costs import Costs
+from metriclab.experiments.planner.costs import Costs, Workload
 from metriclab.experiments.planner.probes import Probes
 from metriclab.experiments.planner.recipes import LEAST_STEPS, Recipe, Situation
 from metriclab.experiments.planner.settings import LOSS, Plan, open_settings, with_plan
@@ -123,15 +123,11 @@ class Planner:
         recipe: Recipe | None = None,
         given: Situation | None = None,
     ) -> tuple[Plan, Source]:
-        """Settle the steps, and what follows from them. With no limit, they are `steps` if they are open."""
-        experiment, costs, limit, last_step_by = trial.experiment, trial.costs, self.clock.limit, None
-        is_open, resolved = "trainer.max_steps" in self.names, experiment.resolved
-        steps = (LEAST_STEPS if limit else steps) if is_open else resolved.max_steps
-        work = workload_of(experiment.data, experiment.settings, _validations(experiment, steps))
-        if "trainer.val_every" in self.names:  # up to five, in a twenty-fifth of the time that is to spare
-            spare = self._left() - costs.total(replace(work, validations=0), steps)
-            count = 0.04 * spare / max(costs.validation(work), 1e-9)
-            work = replace(work, validations=int(min(max(count, 1), 5)))
+        """Choose the steps, and what follows from them. With no limit, they are `steps` if they are open."""
+        costs, limit, deadline = trial.costs, self.clock.limit, None
+        is_open = "trainer.max_steps" in self.names
+        steps = (LEAST_STEPS if limit else steps) if is_open else trial.experiment.resolved.max_steps
+        work = self._workload(trial, steps)
         if limit and (least := self.clock.spent + costs.total(work, steps)) > _LATEST * limit:
             raise self._too_short(least)
         if limit and is_open:
@@ -140,16 +136,26 @@ class Planner:
                 steps = most
                 reasons = [*reasons, f"The run ends before its limit, since {epochs:.0f} epochs are plenty."]
             ending = 1.15 * (costs.validation(work) + costs.after_training(work))  # it will be slower too
-            last_step_by = self.clock.began + _LATEST * limit - ending
+            deadline = self.clock.began + _LATEST * limit - ending
+
         values = trial.values | {"trainer.max_steps": steps}
         values["trainer.val_every"] = max(1, math.ceil(steps / max(work.validations, 1)))
         if recipe and given and recipe.blocks:
             values["optimizer.lr"] = recipes.learning_rate(recipe, given, steps, trial.rows_per_step)
         values = {name: values[name] for name in with_plan(self.config, values).get("plan", ())}
         expected = f"Expected time: {in_words(self.clock.spent + costs.total(work, steps))}."
-        return Plan(
-            values, (expected, *reasons, *_described(values, trial)), last_step_by
-        ), experiment.data.source
+        lines = expected, *reasons, *_described(values, trial)
+        return Plan(values, lines, deadline), trial.experiment.data.source
+
+    def _workload(self, trial: _Trial, steps: int) -> Workload:
+        """If the validations are open, there are up to five, in a twenty-fifth of the spare time."""
+        experiment, costs = trial.experiment, trial.costs
+        work = workload_of(experiment.data, experiment.settings, _validations(experiment, steps))
+        if "trainer.val_every" not in self.names:
+            return work
+        spare = self._left() - costs.total(replace(work, validations=0), steps)
+        count = 0.04 * spare / max(costs.validation(work), 1e-9)
+        return replace(work, validations=int(min(max(count, 1), 5)))
 
     def _most_epochs(self, given: Situation | None) -> float:
         backbone = self.settings.backbone
@@ -167,7 +173,7 @@ class Planner:
 
     def _seconds(self, given: Situation) -> float:
         """Of one device's work, that a recipe may take."""
-        return self.rank.count * self._left() if self.clock.limit else recipes.seconds_unasked(given)
+        return self.rank.count * self._left() if self.clock.limit else recipes.default_seconds(given)
 
     def _require_time_to_check(self, done: int, total: int) -> None:
         """Refuse at once if the check of the photos alone would take far too long."""

@@ -77,6 +77,8 @@ class Situation:
 
 @dataclass(frozen=True)
 class Recipe:
+    """One way to spend the time: a backbone, its sizes, and how much of it trains on how many photos."""
+
     backbone: Candidate
     size: int
     train_size: int
@@ -106,7 +108,7 @@ class Recipe:
             rest = [(self.blocks - _LAST_BLOCK_SAVES) * net.block_seconds(size) for size in sizes]
             passes = (self.blocks - _LAST_BLOCK_SAVES) * (2.7 if self.freeze_mlp else 3.4)
             trained = passes * net.block_seconds(self.train_size, self.drop)
-            trained += self.blocks * net.seconds / 30  # the optimizer's share
+            trained += self.blocks * net.seconds / 30  # the optimizer's step
         else:
             fixed, rest = [given.decode] * 2, [net.seconds * (size / PROBE_SIZE) ** 2 for size in sizes]
             trained = 3.4 * rest[0]
@@ -121,9 +123,14 @@ class Recipe:
         return replace(given.work, train=self.sample, head_fit=head_fit_images(self.sample))
 
     def seconds(self, given: Situation, steps: int) -> float:
-        recheck = 0 if self.size == given.size else given.recheck
-        timing = 300 * self.backbone.seconds  # what the planner spends on measuring this recipe
-        return recheck + timing + self.costs(given).total(self.workload(given), steps)
+        return self._preparation(given) + self.costs(given).total(self.workload(given), steps)
+
+    def steps_within(self, given: Situation, seconds: float) -> int:
+        return self.costs(given).steps_within(self.workload(given), seconds - self._preparation(given))
+
+    def _preparation(self, given: Situation) -> float:
+        """The seconds that the planner spends on timing this recipe, and on checking photos at its size."""
+        return 300 * self.backbone.seconds + (0 if self.size == given.size else given.recheck)
 
     def gain(self, given: Situation, steps: int) -> float:
         """The MAP@R to expect, in points, up to a constant."""
@@ -149,7 +156,7 @@ class Recipe:
         return gain - self.drop * plenty * (2.5 + 3 * far) * math.sqrt(3 * self.blocks / net.depth)
 
 
-def seconds_unasked(given: Situation) -> float:
+def default_seconds(given: Situation) -> float:
     """The time of a run with no limit: half as much again as `backbone=dinov2_small` takes by default."""
     size, rows = given.fixed.get("data.image_size", given.size), given.work.train
     steps = min(max(8 * rows, 6400), 640_000) // given.batch_size if given.steps is None else given.steps
@@ -163,10 +170,10 @@ def head_fit_images(sample: int) -> int:
 
 def learning_rate(recipe: Recipe, given: Situation, steps: int, batch_size: int) -> float:
     """For AdamW on a transformer. Near the pretraining, a longer run must not move the weights further."""
-    rate = (2e-5 + 8e-5 * min(given.novelty, 1.2) ** 1.5) * (1.7 if recipe.freeze_mlp else 1)
-    rate *= (recipe.backbone.depth / 3 / recipe.blocks) ** 0.3 * (384 / recipe.backbone.width) ** 0.5
-    rate *= (min(batch_size, 128) / 32) ** 0.5 * min(150 / max(steps, 1), 1) ** (0.4 - 0.25 * given.far)
-    return float(f"{rate:.2g}")
+    lr = (2e-5 + 8e-5 * min(given.novelty, 1.2) ** 1.5) * (1.7 if recipe.freeze_mlp else 1)
+    lr *= (recipe.backbone.depth / 3 / recipe.blocks) ** 0.3 * (384 / recipe.backbone.width) ** 0.5
+    lr *= (min(batch_size, 128) / 32) ** 0.5 * min(150 / max(steps, 1), 1) ** (0.4 - 0.25 * given.far)
+    return float(f"{lr:.2g}")
 
 
 def recipes(backbone: Candidate, given: Situation) -> Iterator[Recipe]:
@@ -200,7 +207,7 @@ def best_recipe(candidates: list[Candidate], given: Situation, seconds: float) -
     fitting = []
     every = [recipe for backbone in candidates for recipe in recipes(backbone, given)]
     for recipe in every:
-        if (steps := (seconds - recipe.seconds(given, 0)) / recipe.costs(given).step) >= least:
+        if (steps := recipe.steps_within(given, seconds)) >= least:
             useful = max(100, given.most_epochs * recipe.sample / given.batch_size)
             fitting.append((recipe, int(min(steps, useful)) if given.steps is None else given.steps))
     if not fitting:

@@ -100,9 +100,8 @@ def _keys(config: Config) -> tuple[str, str]:
     whole = [data, sorted(open_settings(config)), config["data"].get("cache_tokens")]
     if config.get("time_limit"):
         whole += [config["trainer"].get(name) for name in _HARDWARE]
-        whole += [
-            item for item in hyperparameters(config).items() if item[0].partition(".")[0] not in _COST_NOTHING
-        ]
+        settings = hyperparameters(config).items()
+        whole += [item for item in settings if item[0].partition(".")[0] not in _COST_NOTHING]
     first, second = (hashlib.sha256(json.dumps(each).encode()).hexdigest()[:16] for each in (data, whole))
     return first, second
 

@@ -21,6 +21,8 @@ _USUAL = {"loss": "weighted_triplet", "miner": "all", "sampler": "class_balanced
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings that the planner chose, and its reasons."""
+
     values: dict[str, Any] = field(default_factory=dict)  # by dotted name; `loss.scale` stands for the loss
     lines: tuple[str, ...] = ()  # to print
     last_step_by: float | None = None  # the time at which training must end, if the plan chose its length
@@ -36,23 +38,29 @@ def open_settings(config: Config) -> set[str]:
         is_usual = _USUAL.items() <= choices.items() and choices.get("distance") == "none"
         if is_usual and not _METHOD & {key.partition(".")[0] for key in typed}:
             names |= {"loss.scale", *(name for name in _WITH_LOSS if name in flat and name not in typed)}
+    return names - _ruled_out(flat, typed)
+
+
+def _ruled_out(flat: dict[str, Any], typed: set[str]) -> set[str]:
+    """The names that other settings leave no choice in, or no use for."""
+    names: set[str] = set()
     if typed & {"head", "head.dim", "optimizer.head_lr"}:
-        names -= {"head.frozen", "head.fit_images"}
+        names |= {"head.frozen", "head.fit_images"}
     if "per_class" in typed:
-        names -= {"batch_size"}
+        names |= {"batch_size"}
     if flat.get("optimizer._target_") != "torch.optim.AdamW":
-        names -= {"optimizer.lr", "optimizer.loss_lr"}
+        names |= {"optimizer.lr", "optimizer.loss_lr"}
     if flat.get("backbone.frozen"):
-        names -= {"backbone.train_blocks", "backbone.drop_tokens", "backbone.freeze_mlp", "head.frozen"}
-        names -= {"data.cache_tokens", "optimizer.lr", "loss.scale", "head.fit_images", *_WITH_LOSS}
-        names -= set() if config.get("time_limit") else {"trainer.max_steps"}
+        names |= {"backbone.train_blocks", "backbone.drop_tokens", "backbone.freeze_mlp", "head.frozen"}
+        names |= {"data.cache_tokens", "optimizer.lr", "loss.scale", "head.fit_images", *_WITH_LOSS}
+        names |= set() if flat.get("time_limit") else {"trainer.max_steps"}
     if flat.get("trainer.max_steps") == 0:
-        names -= {"head.fit_images", "data.train_images", "data.train_size"}
+        names |= {"head.fit_images", "data.train_images", "data.train_size"}
     if flat.get("trainer.max_epochs"):  # epochs over a sample would be shorter than those asked for
-        names -= {"trainer.max_steps", "data.train_images"}
+        names |= {"trainer.max_steps", "data.train_images"}
     own_interval = flat.get("trainer.val_check_interval") or flat.get("trainer.check_val_every_n_epoch")
-    if own_interval or not config.get("time_limit"):
-        names -= {"trainer.val_every"}
+    if own_interval or not flat.get("time_limit"):
+        names |= {"trainer.val_every"}
     return names
 
 

@@ -6,7 +6,6 @@ import shutil
 import psutil
 
 from metriclab.cache.folders import cache_dir
-from metriclab.data.transforms import Augmentation
 from metriclab.experiments.dataset import Data
 from metriclab.experiments.features import MODEST_BYTES
 from metriclab.experiments.planner.costs import Workload
@@ -55,9 +54,7 @@ def _room_for_tokens(settings: Settings, may_grow: bool) -> float:
     data = settings.data
     if data.cache_tokens is True:
         return math.inf
-    if not (data.cache_tokens and data.cache_features):
-        return 0
-    if data.transform or data.augmentation not in (None, Augmentation()):
+    if not (data.cache_tokens and data.cache_features) or data.has_own_augmentation:
         return 0
     if not may_grow:
         return MODEST_BYTES

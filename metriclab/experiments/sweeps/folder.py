@@ -28,6 +28,8 @@ _FIELDS = ("name", "overrides", "status", "reason", "digest")
 
 @dataclass(frozen=True)
 class SweepFolder:
+    """Reads and records a sweep's jobs. Any number of processes may do so at once."""
+
     path: Path
 
     @classmethod

@@ -12,7 +12,7 @@ from metriclab.experiments.opening import folder_for
 from metriclab.experiments.run import run_experiment
 from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
-from metriclab.experiments.sweeps.launching import Launcher, WorkerKilled, require_launcher, saying_to
+from metriclab.experiments.sweeps.launching import Launcher, WorkerKilled, logging_to, require_launcher
 from metriclab.experiments.sweeps.planning import Job, plan
 from metriclab.runs.config import Config
 from metriclab.runs.folder import RunFolder
@@ -22,6 +22,8 @@ Tasks = dict[str, Callable[[], bool]]  # by job; each tells whether its input wa
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the jobs of one command ended."""
+
     path: Path
     jobs: list[Job]  # those of this command, as they ended
     bad_input: bool  # whether all that was tried failed for its input, such as a wrong path
@@ -93,7 +95,7 @@ def _run_job(folder: SweepFolder, name: str, config: Config, position: str, logg
     def work() -> None:
         if with_code(config)["code"] != config["code"]:
             raise InputError("Your code has changed since the sweep began. Undo that, or use a new run_dir.")
-        with saying_to(folder.path / ".logs" / f"{name}.log" if logged else None):
+        with logging_to(folder.path / ".logs" / f"{name}.log" if logged else None):
             run_experiment(config)
         folder.mark(name, "finished")
 

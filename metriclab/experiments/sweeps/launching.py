@@ -44,6 +44,8 @@ class WorkerKilled(RunError):
 
 @dataclass(frozen=True)
 class Launcher:
+    """Runs a sweep's tasks as its `hydra/launcher` asks."""
+
     settings: DictConfig  # a composed config, with Hydra's own node
     workers: int = 1  # processes to use where no launcher is chosen
 
@@ -70,8 +72,8 @@ class Launcher:
 
     def run(self, tasks: Sequence[Callable[[], Result]], folder: Path) -> list[Result]:
         count = self.side_by_side(len(tasks))
-        share = max(1, torch.get_num_threads() // max(count, 1))
-        limits = dict.fromkeys(_THREAD_LIMITS if count > 1 else (), share)
+        threads = max(1, torch.get_num_threads() // max(count, 1))
+        limits = dict.fromkeys(_THREAD_LIMITS if count > 1 else (), threads)
         variables = limits | dict(self.settings.hydra.job.env_set)
         with env_override({name: str(value) for name, value in variables.items()}):
             if not tasks or (self.kind == "BasicLauncher" and count == 1):
@@ -120,7 +122,7 @@ def require_launcher(overrides: Sequence[str]) -> None:
 
 
 @contextmanager
-def saying_to(log: Path | None) -> Iterator[None]:
+def logging_to(log: Path | None) -> Iterator[None]:
     """Send a run's notes to a file, where they would mingle with those of other runs."""
     if log is None:
         yield

@@ -23,6 +23,8 @@ _HYDRA_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.mode", "hydra.sweeper
 
 @dataclass
 class Job:
+    """One point of a sweep's grid."""
+
     name: str  # of its folder
     overrides: list[str]  # those that set it apart from the other jobs
     status: str = "pending"  # or finished, failed, skipped

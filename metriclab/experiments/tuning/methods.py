@@ -18,7 +18,7 @@ from metriclab.experiments.run import run_experiment
 from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder
 from metriclab.experiments.sweeps.grid import Outcome, announce, folder_of
-from metriclab.experiments.sweeps.launching import Launcher, require_launcher, saying_to
+from metriclab.experiments.sweeps.launching import Launcher, logging_to, require_launcher
 from metriclab.experiments.sweeps.planning import Job, plan
 from metriclab.experiments.tuning.experiment_file import write_experiment
 from metriclab.experiments.tuning.spaces import Choice, space_of, split_ranges
@@ -50,9 +50,9 @@ def run_tuning(
         assert job.draft
         config = job.draft.resolve()
         space = space_of(config, job.typed, ranges)
-        searches_rate = "optimizer.lr" not in (*space, *map(key_of, job.typed))
+        searches_lr = "optimizer.lr" not in (*space, *map(key_of, job.typed))
         draft = job.draft.with_values(backbone_for(folder.config_for(job.draft, job.name)))
-        return Search(folder, job.name, draft, _settings(config), space, searches_rate)
+        return Search(folder, job.name, draft, _settings(config), space, searches_lr)
 
     def reopen(job: Job) -> None:
         if (folder.path / job.name).is_dir():
@@ -145,6 +145,6 @@ def _set_aside_outdated(method: Path, values: dict[str, Any]) -> None:
 
 def _retrain(config: Config) -> None:
     path = Path(config["run_dir"])
-    with saying_to(path.parent / ".trials" / f"{path.name}.log"):
+    with logging_to(path.parent / ".trials" / f"{path.name}.log"):
         run_experiment(config)
     say(f"{path.parent.name}  {path.name} trained")

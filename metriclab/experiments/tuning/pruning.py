@@ -9,7 +9,7 @@ import optuna
 from metriclab.runs.folder import RunFolder
 
 UNPRUNED_TRIALS = 3  # to have a median to fall below
-UNPRUNED_SHARE = 0.3  # of a run's steps, since low rates start slowly
+UNPRUNED_FRACTION = 0.3  # of a run's steps, since low learning rates start slowly
 _FOLD_STRIDE = 10**9  # Optuna has one axis of steps, so each fold gets a stretch of it
 
 
@@ -36,5 +36,5 @@ class Pruner:
         with warnings.catch_warnings(action="ignore"):  # a resumed run reports some steps again
             self.trial.report(score, len(self.earlier) * _FOLD_STRIDE + step)
         is_over = step == steps and len(self.earlier) == self.folds - 1
-        if step >= UNPRUNED_SHARE * steps and not is_over and self.trial.should_prune():
+        if step >= UNPRUNED_FRACTION * steps and not is_over and self.trial.should_prune():
             raise optuna.TrialPruned

@@ -21,6 +21,8 @@ _PROTOCOL = (
 
 @dataclass(frozen=True)
 class Range:
+    """A numeric hyperparameter, searched from `low` to `high`."""
+
     low: float
     high: float
     log: bool = False
@@ -37,6 +39,8 @@ class Range:
 
 @dataclass(frozen=True)
 class Choice:
+    """A categorical hyperparameter."""
+
     values: tuple[Any, ...]
 
     def __contains__(self, value: Any) -> bool:

@@ -20,7 +20,7 @@ from metriclab.experiments.opening import as_started
 from metriclab.experiments.run import run_experiment
 from metriclab.experiments.settings import Settings
 from metriclab.experiments.sweeps.folder import SweepFolder, explain
-from metriclab.experiments.sweeps.launching import saying_to
+from metriclab.experiments.sweeps.launching import logging_to
 from metriclab.experiments.tuning.pruning import Pruner, median_rule
 from metriclab.experiments.tuning.spaces import Range, Space
 from metriclab.range_checks import require_within
@@ -36,6 +36,8 @@ _STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialSt
 
 @dataclass(frozen=True)
 class TuneSettings:
+    """The settings under `tune`."""
+
     trials: int = 20
     folds: int = 1
     seeds: int = 3
@@ -50,12 +52,14 @@ class TuneSettings:
 
 @dataclass(frozen=True)
 class Search:
+    """The hyperparameter search of one method, kept in the method's folder."""
+
     sweep: SweepFolder
     name: str  # of the method's folder
     draft: Draft
     settings: TuneSettings
     space: Space
-    searches_rate: bool  # around the usual one, which only the built model can tell
+    searches_lr: bool  # around the usual one, which only the built model can tell
 
     @property
     def path(self) -> Path:
@@ -115,11 +119,11 @@ class Search:
         if experiment.data.splits.val is None or experiment.settings.trainer.limit_val_batches == 0:
             raise InputError("Tuning chooses on validation, so data.val_fraction must be above 0.")
         usual, space, factor = flatten(experiment.resolved.config), self.space, self.settings.lr_factor
-        if self.searches_rate and factor > 1 and (rate := usual["optimizer.lr"]):
-            space = space | {"optimizer.lr": Range(rate / factor, rate * factor, log=True)}
+        if self.searches_lr and factor > 1 and (lr := usual["optimizer.lr"]):
+            space = space | {"optimizer.lr": Range(lr / factor, lr * factor, log=True)}
         if not space:
             raise InputError("There is nothing to search. Give a range: 'optimizer.lr=interval(1e-4,1e-3)'.")
-        # The rate is drawn first, so that all methods try the same rates in their random trials.
+        # The learning rate is drawn first, so that all methods try the same ones in their random trials.
         space = dict(sorted(space.items(), key=lambda item: item[0] != "optimizer.lr"))
         start = {name: usual[name] for name, dimension in space.items() if usual[name] in dimension}
         return space, start, experiment.data.splits.fingerprint()
@@ -153,7 +157,7 @@ class Search:
     def _run(self, trial: optuna.Trial, values: dict[str, Any]) -> None:
         folder, score = self.path / ".trials" / str(trial.number), None
         try:
-            with saying_to(folder.with_suffix(".log")):
+            with logging_to(folder.with_suffix(".log")):
                 score = self._score(trial, values)
             state, verdict = TrialState.COMPLETE, f"validation MAP@R {100 * score:.2f}"
         except optuna.TrialPruned:
@@ -188,7 +192,7 @@ class Search:
         config = with_code(self.draft.resolve())
         del config["score_test"]
         config["tune"] = {name: config["tune"][name] for name in ("folds", "lr_factor")}
-        searched = {name: "searched" for name in ["optimizer.lr"] if self.searches_rate} | self.space
+        searched = {name: "searched" for name in ["optimizer.lr"] if self.searches_lr} | self.space
         return {name: str(value) for name, value in (hyperparameters(config) | searched).items()}
 
     def _require_same(self, study: optuna.Study, terms: dict[str, str]) -> None:

@@ -84,7 +84,7 @@ def their_run(case: tuple, tuned: bool, steps: int, lap: int) -> tuple:
 
 
 def laps(train: Callable, steps: int, lap: int) -> Timed:
-    """Seconds a step after the first lap. The answer is the first loss, and the share spent waiting."""
+    """Seconds a step after the first lap. The answer is the first loss, and the fraction spent waiting."""
     log, waits = train(steps, lap)
     losses, clock = np.transpose(log)
     first = losses[0] if lap == 1 else train(1, 1)[0][0][0]
