@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from metriclab.data.copies import find_originals, picture_hashes
 from metriclab.data.decoding import REVISION
+from metriclab.data.duplicates import find_originals, picture_hashes
 from metriclab.data.inspection import Progress, inspect_files
 from metriclab.data.readers.listed_photos import mostly_missing
 from metriclab.data.samples import SPLITS, Samples

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metriclab.data.cameras import camera_name
-from metriclab.data.copies import (
+from metriclab.data.duplicates import (
     content_hashes,
     find_originals,
     first_in_group,

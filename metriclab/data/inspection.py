@@ -18,8 +18,8 @@ import PIL
 
 from metriclab.cache.files import read_cached, write_cached
 from metriclab.cache.folders import cache_dir
-from metriclab.data.copies import PHASH_SIDE, in_threads, perceptual_hash
 from metriclab.data.decoding import Box, BrokenImage, open_image, pixel_box
+from metriclab.data.duplicates import PHASH_SIDE, in_threads, perceptual_hash
 from metriclab.data.file_changes import digest_of, is_reliable, stat_signature
 from metriclab.data.samples import Samples
 from metriclab.data.transforms import LARGE_PIXELS, reduce_large, reduction
@@ -54,7 +54,9 @@ def inspect_files(
         else:
             digests[row], copies[row] = file.digest, inspector.copy_path(file, box)
             phashes[row] = np.frombuffer(base64.b64decode(file.phashes[str(box)]), np.uint8)
-    checked = replace(samples, digests=np.array(digests), copies=np.array(copies) if any(copies) else None)
+    checked = replace(
+        samples, digests=np.array(digests), reduced_paths=np.array(copies) if any(copies) else None
+    )
     return checked, phashes, problems
 
 

@@ -33,7 +33,7 @@ class Samples:
     """A data set as a table, with one row for each image or vector. Every reader returns one.
 
     Each array has N entries, and text is held in Unicode arrays. Only the first three arguments are required.
-    The data check sets `digests`, `copies` and `originals`, so a reader leaves them out.
+    The data check sets `digests`, `reduced_paths` and `originals`, so a reader leaves them out.
 
     Args:
         paths: Each image's path relative to `root`, with forward slashes.
@@ -45,7 +45,7 @@ class Samples:
         splits: The data's own split: "train", "val", "test", "query" or "gallery" for each row.
         vectors: N × D embeddings, in place of images.
         digests: A hash of each file's bytes, whatever its box.
-        copies: The path of a large photo's cropped and reduced copy in the cache, or "".
+        reduced_paths: The path of a large photo's cropped and reduced copy in the cache, or "".
         originals: A number that all duplicates of one picture have in common.
         benchmark: The name and official sizes of a public data set.
         notes: Lines for the user, such as what the reader skipped.
@@ -72,7 +72,7 @@ class Samples:
     splits: np.ndarray | None = None
     vectors: np.ndarray | None = None
     digests: np.ndarray | None = None
-    copies: np.ndarray | None = None
+    reduced_paths: np.ndarray | None = None
     originals: np.ndarray | None = None
     benchmark: Benchmark | None = None
     notes: tuple[str, ...] = ()
@@ -145,7 +145,11 @@ class Samples:
 
     def _copy(self, row: int) -> Image.Image | None:
         """The reduced copy, if it is whole. Every transform makes the same pixels of it as of the photo."""
-        if self.copies is not None and self.copies[row] and (raw := read_cached(Path(self.copies[row]))):
+        if (
+            self.reduced_paths is not None
+            and self.reduced_paths[row]
+            and (raw := read_cached(Path(self.reduced_paths[row])))
+        ):
             return Image.open(io.BytesIO(raw), formats=["PPM"])
         return None
 
@@ -183,3 +187,15 @@ def sample_of(labels: np.ndarray, count: int | None, per_turn: int = 4) -> np.nd
     _, firsts, classes = np.unique(labels[rows], return_index=True, return_inverse=True)
     turns = (np.arange(len(rows)) - firsts[classes]) // per_turn
     return np.sort(rows[np.argsort(turns, kind="stable")[:count]])
+
+
+def protocol_of(queries: Samples, gallery: Samples | None = None) -> dict[str, Any]:
+    """The evaluator's arguments that say which rows are positives for a query, and which are excluded."""
+    sides = {"": queries, "gallery_": gallery}
+    names = ("labels", "groups", "cameras")
+    return {
+        prefix + name: getattr(side, name)
+        for prefix, side in sides.items()
+        if side is not None
+        for name in names
+    }

@@ -9,7 +9,7 @@ import numpy as np
 
 from metriclab.data.cameras import wide_groups_note
 from metriclab.data.catch_all import catch_all_note
-from metriclab.data.copies import merged_groups
+from metriclab.data.duplicates import merged_groups
 from metriclab.data.holdout import HoldOut, Trained, group_names
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError

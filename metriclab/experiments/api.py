@@ -12,9 +12,10 @@ from torch import nn
 from metriclab.choices import config_groups
 from metriclab.errors import InputError, unknown
 from metriclab.experiments.config import compose_config
-from metriclab.experiments.overrides import kind_of_data, override_for
+from metriclab.experiments.overrides import override_for
 from metriclab.experiments.run import run_experiment
-from metriclab.models.own import OPTIONS
+from metriclab.models.custom import OPTIONS
+from metriclab.paths import existing, kind_of_data
 from metriclab.runs.folder import RunFolder
 from metriclab.samplers import ClassBalancedSampler
 from metriclab.training.datamodule import MetricDataModule
@@ -114,9 +115,8 @@ def _data_settings(data: Any, choices: Sequence[str]) -> dict[str, Any]:
         return {"data": data}
     if isinstance(data, str | os.PathLike):
         path = os.fspath(data)
-        if not (kind := kind_of_data(path)):
-            raise InputError(f"There is no data at {path!r}. Give a folder, a CSV or an .npz file.")
-        return {"data": kind, "data.root": path}
+        existing(path, "data", "Give a folder, a CSV or an .npz file.")
+        return {"data": kind_of_data(path), "data.root": path}
     values: dict[str, Any] = {"data": "dataset", "data._target_": lambda: data}
     is_module = isinstance(data, MetricDataModule)
     if is_module:

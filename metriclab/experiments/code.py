@@ -52,7 +52,7 @@ def described(node: Any) -> Any:
         if not kind.__module__.startswith(("torch", "timm", "metriclab")):
             contents.append(inspect.getsource(kind))
     if hasattr(type(target), "named_modules"):  # a module, and not its class
-        from metriclab.models.own import learned_weights  # planning a sweep loads no torch
+        from metriclab.models.custom import learned_weights  # planning a sweep loads no torch
 
         contents += [repr(_attributes(part)) for part in target.modules()]
         contents += [repr(weight.flatten()[:8].tolist()) for weight in learned_weights(target)]

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from metriclab.console import progress_bar
 from metriclab.data.catch_all import catch_all_labels, set_aside
 from metriclab.data.check import Check, check_samples
-from metriclab.data.copies import hashes
+from metriclab.data.duplicates import hashes
 from metriclab.data.holdout import HoldOut
 from metriclab.data.inspection import Progress
 from metriclab.data.samples import Samples, encode, sample_of
@@ -79,7 +79,7 @@ def read(settings: Settings, watch: Progress = lambda done, total: None) -> Sour
         )
     size = None
     if backbone and samples.vectors is None:
-        size = image_size(settings, backbone.expects.size, _shorter_side(samples))
+        size = image_size(settings, backbone.input_config.size, _shorter_side(samples))
     with progress_bar("Checking images") as show:
 
         def progress(done: int, total: int) -> None:

@@ -20,9 +20,9 @@ from metriclab.losses import Loss, as_loss
 from metriclab.mining import Miner, as_miner
 from metriclab.models.backbone import Backbone, blocks_of
 from metriclab.models.batches import infer
+from metriclab.models.custom import CustomEncoder
 from metriclab.models.embedder import Embedder, Encoder, LowerHalf
 from metriclab.models.heads import LinearHead
-from metriclab.models.own import OwnEncoder
 from metriclab.runs.model import inherit
 from metriclab.training.module import require_fixed_batch_norm
 
@@ -101,7 +101,7 @@ def _encoder(settings: Settings, data: Data, download: bool) -> tuple[Encoder | 
         raise InputError(f"The data set's inputs have shape {tuple(example.shape[1:])}, and need {need}.")
     # A data set's own transform has prepared these inputs, so they reach the network as they are.
     network = backbone.network(pooling, example.shape[-1], download) if backbone else None
-    return OwnEncoder(network, pooling, example) if network else None, example
+    return CustomEncoder(network, pooling, example) if network else None, example
 
 
 def _with_backbone(

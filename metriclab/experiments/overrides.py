@@ -2,12 +2,9 @@
 
 import json
 import math
-import os
 import re
-import shlex
 from collections.abc import Sequence
 from itertools import islice, product
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +12,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Valu
 from hydra.errors import HydraException
 
 from metriclab.errors import InputError
+from metriclab.paths import data_overrides
 
 PATH_KEYS = ("data.root", "data.image_root", "run_dir", "init_from", "backbone.weights")
 MAX_JOBS = 1_000
@@ -34,18 +32,6 @@ def literal_path(override: str) -> str | None:
         raise InputError(f"{key_of(override)} is empty. Write the path right after the = sign.")
     in_quotes = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     return value[1:-1] if in_quotes else value
-
-
-def kind_of_data(path: str) -> str | None:
-    """The choice of `data` that reads what lies at `path`, if anything does."""
-    if not os.path.exists(full := os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
-        return None
-    return "folder" if Path(full).is_dir() else "vectors" if path.lower().endswith(".npz") else "csv"
-
-
-def data_overrides(path: str) -> str | None:
-    """The overrides that train on what lies at `path`, for someone who typed the path alone."""
-    return (kind := kind_of_data(path)) and f"data={kind} data.root={shlex.quote(path)}"
 
 
 def parse(override: str) -> Override:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.console import say
+from metriclab.data.samples import protocol_of
 from metriclab.experiments.caching import Cached
 from metriclab.experiments.components import build
 from metriclab.models.batches import infer
@@ -42,9 +43,8 @@ class Scorer:
         return require_healthy(self.rank.embed(self.cached.network, self.inputs[part], rows, title), step)
 
     def validation(self, embeddings: Tensor, own_distance: bool = True) -> Scores:
-        val = self.parts["val"]
-        options = self._options(own_distance) | {"groups": val.groups, "cameras": val.cameras}
-        return self.rank.on_rank_zero(lambda: self.evaluator.retrieval(embeddings, val.labels, **options))
+        options = self._options(own_distance) | protocol_of(self.parts["val"])
+        return self.rank.on_rank_zero(lambda: self.evaluator.retrieval(embeddings, **options))
 
     def validation_of(self, head: nn.Module) -> Scores | None:
         """The scores of `head` on the untrained backbone, if there is a validation part."""
@@ -57,12 +57,8 @@ class Scorer:
         """The scores, and each query's own."""
         if "test" not in embeddings:
             return None, None
-        test, options = self.parts["test"], self._options(own_distance)
-        if gallery := self.parts.get("gallery"):
-            options |= {"gallery": embeddings["gallery"], "gallery_labels": gallery.labels}
-            options |= {"gallery_groups": gallery.groups, "gallery_cameras": gallery.cameras}
-        options |= {"groups": test.groups, "cameras": test.cameras}
-        return self.evaluator.detailed(embeddings["test"], test.labels, **options)
+        options = self._options(own_distance) | protocol_of(self.parts["test"], self.parts.get("gallery"))
+        return self.evaluator.detailed(embeddings["test"], gallery=embeddings.get("gallery"), **options)
 
     def keep(self, best: Best, start: dict[str, Tensor]) -> Best:
         """Put the model at `best`, and blend its backbone with `start` unless validation disagrees."""

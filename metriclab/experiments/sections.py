@@ -9,11 +9,11 @@ from metriclab.data.transforms import Augmentation, Preprocessing
 from metriclab.errors import InputError
 from metriclab.experiments.components import take
 from metriclab.experiments.planner.clock import seconds_of
-from metriclab.models.precision import Precision
 from metriclab.range_checks import require_count, require_within
 from metriclab.runs.config import Config
 
 Auto = Literal["auto"]
+Precision = Literal["auto", 32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "fp16", "16-mixed"]
 _MAY_BE_ZERO = ("max_steps", "checkpoint_minutes", "workers", "gradient_clip_val", "limit_val_batches")
 
 

@@ -18,8 +18,8 @@ from metriclab.experiments.overrides import key_of
 from metriclab.experiments.planner.clock import seconds_of
 from metriclab.experiments.sections import DataSettings, OptimizerSettings, RunSettings, TrainerSettings
 from metriclab.models.backbone import Backbone
+from metriclab.models.custom import OPTIONS, CustomBackbone
 from metriclab.models.heads import LinearHead
-from metriclab.models.own import OPTIONS, OwnBackbone
 from metriclab.runs.config import Config
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # stands in for `auto` until a plan has chosen
@@ -129,7 +129,7 @@ def _backbone(node: Any) -> Backbone | None:
 
 
 def _own_backbone(name: str, make: Callable[[], nn.Module], options: Config) -> Backbone:
-    return build({"_target_": OwnBackbone, **options}, "backbone", name=name, make=make)
+    return build({"_target_": CustomBackbone, **options}, "backbone", name=name, make=make)
 
 
 def _evaluator(node: Any, own_distance: bool) -> Evaluator:

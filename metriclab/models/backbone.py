@@ -86,9 +86,9 @@ class Backbone:
             )
 
     @property
-    def expects(self) -> InputConfig:
+    def input_config(self) -> InputConfig:
         """The image size, crop, interpolation, mean and standard deviation that the weights expect."""
-        return NETWORKS[self.library].expects(self.name)
+        return NETWORKS[self.library].input_config(self.name)
 
     @property
     def from_scratch(self) -> bool:
@@ -147,13 +147,13 @@ class Backbone:
         return self.encoder(pooling, size, "squash", download).network
 
     def _spec(self, name: str, pooling: Pooling, size: int, resize: Resize, revision: int) -> EncoderSpec:
-        expected = self.expects
+        expected = self.input_config
         crop = expected.crop_fraction if resize == "crop" else 1.0
         preprocessing = Preprocessing(size, crop, resize, expected.interpolation, revision)
         return EncoderSpec(self.library, name, pooling, preprocessing, expected.mean, expected.std)
 
     def _require_known(self) -> None:
-        NETWORKS[self.library].expects(self.name)
+        NETWORKS[self.library].input_config(self.name)
 
     def _load_file(self, encoder: Encoder, path: Path) -> None:
         from timm.models import load_state_dict

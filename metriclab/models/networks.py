@@ -43,7 +43,7 @@ class Network(nn.Module):
         self.local = local
 
     @staticmethod
-    def expects(name: str) -> InputConfig:
+    def input_config(name: str) -> InputConfig:
         """What the named weights expect. Refuses a name that the library does not have."""
         raise NotImplementedError
 
@@ -105,7 +105,7 @@ class TinyNetwork(Network):
         )
 
     @staticmethod
-    def expects(name: str) -> InputConfig:
+    def input_config(name: str) -> InputConfig:
         if name != "tiny":
             raise unknown("built-in network", name, ["tiny"])
         return InputConfig()
@@ -159,7 +159,7 @@ class TimmNetwork(Network):
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
     @staticmethod
-    def expects(name: str) -> InputConfig:
+    def input_config(name: str) -> InputConfig:
         if is_hub_name(name):
             name, _, overrides = read_hub_config(name)
             config = replace(TimmNetwork._config(name), **overrides)
@@ -206,7 +206,7 @@ class TorchvisionNetwork(Network):
 
         # torchvision has no common way to drop a classifier, so trace the model and cut it.
         names = get_graph_node_names(model, suppress_diff_warning=True)[1]
-        probe = torch.zeros(2, 3, self.expects(name).size, self.expects(name).size)
+        probe = torch.zeros(2, 3, self.input_config(name).size, self.input_config(name).size)
         with torch.no_grad():
             outputs = create_feature_extractor(model, names, suppress_diff_warning=True).eval()(probe)
         shapes = {key: value.shape for key, value in outputs.items() if isinstance(value, Tensor)}
@@ -232,7 +232,7 @@ class TorchvisionNetwork(Network):
         return choices[tag or "DEFAULT"]
 
     @staticmethod
-    def expects(name: str) -> InputConfig:
+    def input_config(name: str) -> InputConfig:
         rule = TorchvisionNetwork._weights(name).transforms()
         size, crop = rule.crop_size[0], rule.crop_size[0] / rule.resize_size[0]
         return InputConfig(size, min(crop, 1.0), rule.interpolation.value, tuple(rule.mean), tuple(rule.std))

@@ -1,13 +1,9 @@
 """Which floating-point type a backbone computes in."""
 
-from typing import Literal
-
 import torch
 
-Precision = Literal["auto", 32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "fp16", "16-mixed"]
 
-
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def compute_dtype(precision: str | int, device: torch.device) -> torch.dtype:
     """The named type or, for `auto`, a 16-bit one where the hardware has instructions for it."""
     if precision != "auto":
         name = str(precision)

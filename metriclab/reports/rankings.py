@@ -1,12 +1,12 @@
 """A run's retrieval task, and what a sample of its queries finds under the evaluator's rules."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from metriclab.data.cameras import JUNK
-from metriclab.data.samples import Samples, sample_of
+from metriclab.data.samples import Samples, protocol_of, sample_of
 from metriclab.evaluation import RetrievalTask
 
 _MIN_QUERIES = 200
@@ -41,13 +41,6 @@ def task_of(queries: Samples, gallery: Samples | None) -> RetrievalTask:
         gallery=_normalised(gallery) if gallery else None,
         **protocol_of(queries, gallery),
     )
-
-
-def protocol_of(queries: Samples, gallery: Samples | None) -> dict[str, Any]:
-    """The evaluator's arguments that say which rows are positives for a query, and which are excluded."""
-    sides = {"": queries, "gallery_": gallery}
-    names = ("labels", "groups", "cameras")
-    return {prefix + name: getattr(side, name, None) for prefix, side in sides.items() for name in names}
 
 
 def without_junk(samples: Samples) -> Samples:

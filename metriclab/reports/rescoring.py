@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from metriclab.data.samples import protocol_of
 from metriclab.errors import InputError, unknown
 from metriclab.evaluation import RERANK_SETTINGS, evaluate
 from metriclab.reports.discovery import Run, score_keys
 from metriclab.reports.inspection import stored_embeddings
-from metriclab.reports.rankings import protocol_of
 
 _EXTRAS = {"map": "map", "mrr": "mrr", "nmi": "nmi", "knn_accuracy": "knn", "forest_accuracy": "forest"}
 _TAR_AT_FAR = r"tar@far=(0\.\d+|\d(\.\d+)?e-\d+)"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from metriclab.data.copies import component_ids, first_occurrences, hashes
+from metriclab.data.duplicates import component_ids, first_occurrences, hashes
 from metriclab.data.holdout import HoldOut, Trained, fold_bounds, group_names
 from metriclab.data.samples import Samples, encode
 from metriclab.runs.config import Config, flatten, hyperparameters

@@ -54,6 +54,6 @@ def _built(settings: dict[str, Any]) -> dict[str, bytes | memoryview]:
     backbone = Backbone(**settings)
     with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        encoder = backbone.encoder("native", min(backbone.expects.size, 224), "squash")
+        encoder = backbone.encoder("native", min(backbone.input_config.size, 224), "squash")
         save_model(Embedder(encoder, Head(encoder.width, None)), Path(folder), Lineage())
         return StoredModel.at(Path(folder)).files()

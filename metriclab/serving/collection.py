@@ -10,7 +10,7 @@ import numpy as np
 from metriclab.console import progress_bar
 from metriclab.data.catch_all import set_aside
 from metriclab.data.check import check_samples
-from metriclab.data.copies import content_hashes, merged_groups
+from metriclab.data.duplicates import content_hashes, merged_groups
 from metriclab.data.npz import read_npz
 from metriclab.data.readers.glyphs import read_glyphs
 from metriclab.data.readers.images import READERS, call_reader, read_images, settings_for

@@ -272,7 +272,7 @@ class Index:
         Raises:
             InputError: The similarity does not lie from -1 to 1.
         """
-        from metriclab.data.copies import component_ids
+        from metriclab.data.duplicates import component_ids
 
         _require_similarity("similarity", similarity)
         file = self._file

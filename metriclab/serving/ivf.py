@@ -28,8 +28,8 @@ def build_gallery(
         return gallery, np.arange(len(gallery))
     vectors, sample = gallery.vectors, np.random.default_rng(0).permutation(len(gallery))
     count = min(2 * math.isqrt(len(vectors)), len(vectors) // _POINTS_PER_LIST)
-    if isinstance(old, Inverted) and old.codec is gallery.codec and 0.7 < len(old.centres) / count < 1.4:
-        centroids = old.centres
+    if isinstance(old, Inverted) and old.codec is gallery.codec and 0.7 < len(old.centroids) / count < 1.4:
+        centroids = old.centroids
     else:
         centroids = _k_means(vectors[sample[-count * _POINTS_PER_LIST :]], count)
     assignments = _assign(vectors, centroids)

@@ -81,7 +81,7 @@ class Inverted:
     codec: Codec
     lists: np.ndarray  # `lists_header`, and then each list's codes and row numbers
     starts: np.ndarray  # the first row of each list, and then the number of rows
-    centres: np.ndarray
+    centroids: np.ndarray
     probes: int  # lists that a query scans: FAISS's nprobe
     recall: float  # of the 10 nearest, as measured
     verify: Callable[[int, int], None] = lambda start, stop: None  # takes a range of the lists' bytes
@@ -90,13 +90,13 @@ class Inverted:
         # FAISS then reads nothing of an untrusted file but numbers known to be in range.
         header = lists_header(self.starts, self.codec)
         if not (
-            self.centres.shape == (len(self.starts) - 1, self.codec.dim)
-            and 0 < self.probes <= len(self.centres)
+            self.centroids.shape == (len(self.starts) - 1, self.codec.dim)
+            and 0 < self.probes <= len(self.centroids)
             and self.starts[0] == 0 <= np.diff(self.starts).min()
             and self.starts.min() == 0
             and len(self.lists) == len(header) + len(self) * (self.codec.size + 8)
             and self.lists[: len(header)].tobytes() == header
-            and np.isfinite(self.centres).all()
+            and np.isfinite(self.centroids).all()
         ):
             raise ValueError("The inverted lists do not fit each other.")
 
@@ -142,14 +142,14 @@ class Inverted:
 
     @cached_property
     def _unverified(self) -> np.ndarray:
-        return np.ones(len(self.centres), bool)
+        return np.ones(len(self.centroids), bool)
 
     @cached_property
     def _faiss(self) -> tuple[Any, Any]:
         faiss: Any = import_module("faiss")  # whose type stubs lack some of what is used here
-        (count, dim), metric = self.centres.shape, faiss.METRIC_INNER_PRODUCT
+        (count, dim), metric = self.centroids.shape, faiss.METRIC_INNER_PRODUCT
         quantizer = faiss.IndexFlatIP(dim)
-        quantizer.add(self.centres)
+        quantizer.add(self.centroids)
         if self.codec.codes == "binary":
             index = faiss.IndexBinaryIVF(faiss.IndexBinaryFlat(dim), dim, count)
         elif self.codec.codes == "int8":

@@ -124,7 +124,7 @@ def write_index(
         arrays |= {
             "cells.lists": gallery.lists,
             "cells.starts": gallery.starts,
-            "cells.centres": gallery.centres,
+            "cells.centres": gallery.centroids,
         }
     else:
         arrays["vectors"] = gallery.codes

@@ -200,7 +200,7 @@ def test_the_photo_stands_in_for_a_damaged_copy(damage, tmp_path):
         Preprocessing(64),
     )
     expected = prepare(samples.image(0))
-    damage(Path(samples.copies[0]))
+    damage(Path(samples.reduced_paths[0]))
     np.testing.assert_array_equal(prepare(samples.image(0)), expected)
     shutil.rmtree(tmp_path / "cache")
     np.testing.assert_array_equal(prepare(samples.image(0)), expected)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from metriclab.cli.main import main
-from tests.reports.made_up import scored_run, seeded_runs, start_run
+from tests.reports.fake_runs import scored_run, seeded_runs, start_run
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_large_photo_gives_the_same_pixels_from_its_copy(tmp_path, photo, box)
     direct = replace(read_folder(tmp_path), boxes=np.array([box]))
     for size in (32, 100):
         checked = check_samples(direct, reduce_to=size).samples
-        assert min(open_image(checked.copies[0]).size) < max(2 * size, 101)
+        assert min(open_image(checked.reduced_paths[0]).size) < max(2 * size, 101)
         for preprocessing in (Preprocessing(size, 0.875), Preprocessing(size, resize="squash")):
             np.testing.assert_array_equal(preprocessing(checked.image(0)), preprocessing(direct.image(0)))
     assert files_read(direct, reduce_to=100) == 0
@@ -133,7 +133,7 @@ def test_the_cache_may_be_a_relative_path(tmp_path, monkeypatch):
 
 
 def test_small_photos_get_no_copy(samples):
-    assert check_samples(samples, reduce_to=4).samples.copies is None
+    assert check_samples(samples, reduce_to=4).samples.reduced_paths is None
 
 
 def test_vectors_pass_through(tmp_path):

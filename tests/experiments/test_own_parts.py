@@ -188,7 +188,7 @@ def test_a_failed_try_leaves_the_users_network_as_the_baseline_of_the_next(npz):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data": "nowhere"}, "no data at 'nowhere'"),
+        ({"data": "nowhere"}, "no data at nowhere"),
         ({"los": "arcface"}, "Did you mean 'loss'"),
         ({"loss": nn.MSELoss(), "overrides": {"loss.margin": 1}}, "gave as an object"),
         ({"overrides": {"trainer.max_epoch": 1}}, "Did you mean 'trainer.max_epochs'"),

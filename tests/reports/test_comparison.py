@@ -5,7 +5,7 @@ from scipy import stats
 
 from metriclab.errors import InputError
 from metriclab.reports.comparison import compare
-from tests.reports.made_up import scored_run, seeded_runs, start_run, write_sweep
+from tests.reports.fake_runs import scored_run, seeded_runs, start_run, write_sweep
 
 
 def rows_of(*paths):

@@ -8,7 +8,7 @@ from metriclab.errors import InputError
 from metriclab.reports.comparison import compare
 from metriclab.reports.pages import comparison_page, run_page
 from metriclab.reports.pictures import read_pictures
-from tests.reports.made_up import photos, scored_run, seeded_runs, start_run, whole_run, write_sweep
+from tests.reports.fake_runs import photos, scored_run, seeded_runs, start_run, whole_run, write_sweep
 
 MARKUP = "\"'><em onclick=x>{{ 7 }} $a_^b$ &amp; 鳥"
 

@@ -13,7 +13,7 @@ from metriclab.evaluation import evaluate
 from metriclab.reports.comparison import compare
 from metriclab.reports.pictures import read_pictures
 from metriclab.reports.side_by_side import SideBySide
-from tests.reports.made_up import photos, scored_run, scores, seeded_runs, whole_run, write_sweep
+from tests.reports.fake_runs import photos, scored_run, scores, seeded_runs, whole_run, write_sweep
 
 FORMATS = ["t.tex", "t.md", "t.txt", "t.html", "t.csv"]
 

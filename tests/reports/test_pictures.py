@@ -11,7 +11,7 @@ from metriclab.errors import InputError
 from metriclab.evaluation import evaluate
 from metriclab.reports import colours
 from metriclab.reports.pictures import read_pictures, retrieval_picture, save_pictures
-from tests.reports.made_up import photos, start_run
+from tests.reports.fake_runs import photos, start_run
 
 LABELS = list("abcdef") * 8
 

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from metriclab.cli.main import main
-from tests.reports.made_up import photos, scored_run, whole_run, write_sweep
+from tests.reports.fake_runs import photos, scored_run, whole_run, write_sweep
 
 
 def add_settings(folder, **settings):

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from metriclab.reports.comparison import compare
 from metriclab.reports.tables import as_latex, as_markdown, as_text, write_spreadsheet
-from tests.reports.made_up import scored_run, seeded_runs, write_sweep
+from tests.reports.fake_runs import scored_run, seeded_runs, write_sweep
 
 
 @pytest.fixture

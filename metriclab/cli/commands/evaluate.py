@@ -183,11 +183,10 @@ def _labelled(samples: "Samples", path: str | Path | None) -> "Samples":
 
 
 def _arguments(queries: "Samples", gallery: "Samples | None" = None) -> dict[str, Any]:
-    columns = ("labels", "groups", "cameras")
-    data = {"embeddings": queries.vectors} | {name: getattr(queries, name) for name in ("paths", *columns)}
-    if gallery is not None:
-        data |= {"gallery": gallery.vectors} | {f"gallery_{name}": getattr(gallery, name) for name in columns}
-    return data
+    from metriclab.data.samples import protocol_of
+
+    data = {"embeddings": queries.vectors, "paths": queries.paths} | protocol_of(queries, gallery)
+    return data if gallery is None else data | {"gallery": gallery.vectors}
 
 
 def _write(path: Path, records: list[dict[str, Any]]) -> None:

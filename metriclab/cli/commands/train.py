@@ -40,6 +40,9 @@ def run(args: argparse.Namespace) -> int:
     if args.cfg:
         print_config(config, args)
     else:
+        from metriclab.experiments.sections import check_plain_values
+
+        check_plain_values(config)  # before torch, which takes seconds to import
         from metriclab.experiments.run import run_experiment
 
         print_run(run_experiment(config, began=began))

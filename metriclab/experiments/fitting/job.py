@@ -169,7 +169,7 @@ def _split(job: FitJob, rows: Rows, notes: list[str]) -> tuple[Rows, Rows]:
 
 def _originals(rows: Rows) -> np.ndarray:
     """Each row's first copy. Where the columns have so few values that rows repeat by chance, itself."""
-    from metriclab.data.copies import first_occurrences, hashes  # loads the image libraries
+    from metriclab.data.duplicates import first_occurrences, hashes  # loads the image libraries
 
     classes = np.unique(rows.targets, return_inverse=True, axis=0)[1]
     originals = first_occurrences(hashes(row.tobytes() for row in np.column_stack([rows.features, classes])))

@@ -109,7 +109,7 @@ class Planner:
         values, source = values | self.pinned, self.source
         settings = self._with(values)
         if source.image_size and (size := settings.data.image_size) not in ("auto", source.image_size):
-            has_reduced_copies = source.check.samples.copies is not None
+            has_reduced_copies = source.check.samples.reduced_paths is not None
             source = read(settings) if has_reduced_copies else replace(source, image_size=int(size))
         experiment, building = timed(lambda: build_experiment(settings, source))
         seconds = min(0.012 * (self.clock.limit or 0), 20)

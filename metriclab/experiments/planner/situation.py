@@ -40,10 +40,10 @@ def situation_of(settings: Settings, data: Data, names: set[str], checking: floa
     return Situation(
         work,
         size,
-        tuple(sorted({size, *range(2 * unit, min(backbone.expects.size, 224) + 1, unit)})),
+        tuple(sorted({size, *range(2 * unit, min(backbone.input_config.size, 224) + 1, unit)})),
         _room_for_tokens(settings, may_grow=checking is not None and "data.cache_tokens" in names),
         fixed,
-        recheck=0 if data.source.check.samples.copies is None else checking or math.inf,
+        recheck=0 if data.source.check.samples.reduced_paths is None else checking or math.inf,
         steps=by_epochs if steps == "auto" else steps,
         batch_size=batch,
         frozen=backbone.frozen,

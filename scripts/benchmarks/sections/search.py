@@ -43,7 +43,7 @@ def gallery(model: Model, vectors: np.ndarray, labels: np.ndarray) -> Embeddings
 def faiss_index(cells: Flat | Inverted) -> faiss.Index:
     """A bare FAISS index with our cells and probes, so that both sides have the same recall."""
     flat = faiss.IndexFlatIP(dim := cells.codec.dim)
-    flat.add(cells.centres if isinstance(cells, Inverted) else cells.vectors)
+    flat.add(cells.centroids if isinstance(cells, Inverted) else cells.vectors)
     if isinstance(cells, Flat):
         return flat
     index = faiss.IndexIVFFlat(flat, dim, flat.ntotal, faiss.METRIC_INNER_PRODUCT)

@@ -19,7 +19,7 @@ OPTIONS = ("pretrained", "frozen", "train_blocks", "blend", "freeze_batch_norm")
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
-class OwnNetwork(Network):
+class CustomNetwork(Network):
     """`body` gives N × C features or, to be pooled, N × C × H × W or N × positions × C."""
 
     def __init__(self, body: nn.Module, local: bool) -> None:
@@ -37,7 +37,7 @@ class OwnNetwork(Network):
 
 
 @dataclass(frozen=True)
-class OwnBackbone(Backbone):
+class CustomBackbone(Backbone):
     """`make` gives the network. Photos are normalised by its timm `pretrained_cfg`, or as for ImageNet."""
 
     library: Literal["metriclab"] = "metriclab"
@@ -53,7 +53,7 @@ class OwnBackbone(Backbone):
         return body
 
     @property
-    def expects(self) -> InputConfig:
+    def input_config(self) -> InputConfig:
         configs = (getattr(part, "pretrained_cfg", None) for part in self.body.modules())
         config = next((config for config in configs if config), _IMAGENET)
         size = config.get("input_size", [224])[-1]
@@ -69,7 +69,7 @@ class OwnBackbone(Backbone):
         return not learned_weights(self.body)
 
     def network(self, pooling: Pooling, size: int, download: bool = True) -> Network:
-        return OwnNetwork(self.body, pooling != "native")
+        return CustomNetwork(self.body, pooling != "native")
 
     def encoder(
         self, pooling: Pooling, size: int, resize: Resize, download: bool = True, revision: int = REVISION
@@ -89,7 +89,7 @@ def learned_weights(network: nn.Module) -> list[Tensor]:
     return [*frozen, *(gain for gain in gains if gain.min() != gain.max())]
 
 
-class OwnEncoder(Encoder):
+class CustomEncoder(Encoder):
     """Takes inputs like `example` as they are. It knows no way from a photo to such an input."""
 
     def __init__(self, network: Network, pooling: Pooling, example: Tensor) -> None:

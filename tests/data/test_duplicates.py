@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from metriclab.data.check import check_samples
-from metriclab.data.copies import merged_groups
+from metriclab.data.duplicates import merged_groups
 from metriclab.data.readers.folder import read_folder
 from metriclab.data.readers.glyphs import read_glyphs
 
