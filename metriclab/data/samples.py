@@ -191,11 +191,6 @@ def sample_of(labels: np.ndarray, count: int | None, per_turn: int = 4) -> np.nd
 
 def protocol_of(queries: Samples, gallery: Samples | None = None) -> dict[str, Any]:
     """The evaluator's arguments that say which rows are positives for a query, and which are excluded."""
-    sides = {"": queries, "gallery_": gallery}
+    sides = {"": queries} | ({} if gallery is None else {"gallery_": gallery})
     names = ("labels", "groups", "cameras")
-    return {
-        prefix + name: getattr(side, name)
-        for prefix, side in sides.items()
-        if side is not None
-        for name in names
-    }
+    return {prefix + name: getattr(side, name) for prefix, side in sides.items() for name in names}

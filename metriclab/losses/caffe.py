@@ -15,6 +15,16 @@ from metriclab.losses.base import require_classes
 from metriclab.mining.geometry import at_least_float32
 from metriclab.range_checks import require_choice, require_within
 
+__all__ = [
+    "contrastive_loss",
+    "euclidean_loss",
+    "hinge_loss",
+    "infogain_loss",
+    "multinomial_logistic_loss",
+    "sigmoid_cross_entropy_loss",
+    "softmax_loss",
+]
+
 Normalization = Literal["FULL", "VALID", "BATCH_SIZE", "NONE"]
 Norm = Literal["L1", "L2"]
 

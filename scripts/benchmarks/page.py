@@ -7,6 +7,8 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
+from threadpoolctl import threadpool_info
+
 from metriclab.storage import replacing
 
 from .harness import Bench
@@ -21,6 +23,8 @@ _LIBRARIES = {"faiss-cpu", "metriclab", "numpy", "pytorch-metric-learning", "sci
 def footer(bench: Bench) -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     hardware = f"{len(os.sched_getaffinity(0))} cores of {names[0]}"
+    if kernels := {each["architecture"] for each in threadpool_info() if each["internal_api"] == "openblas"}:
+        hardware += f" (OpenBLAS kernels: {', '.join(sorted(kernels))})"
     if bench.device == "cuda":
         hardware = f"{sys.modules['torch'].cuda.get_device_name()}, with {hardware}"
     versions = sorted({f"{each.name} {each.version}" for each in distributions() if each.name in _LIBRARIES})
