@@ -6,7 +6,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: train test lint docs
+# The layers that train little or nothing, and one way through each of the others.
+QUICK := metriclab $(addprefix tests/,cache data evaluation losses mining reports samplers \
+	cli/test_main.py cli/test_train.py docs/test_links.py library/test_trainer.py serving/test_search.py)
+
+.PHONY: train test quick lint docs
 
 train: .venv/installed
 	$(BIN)/metriclab train $(ARGS)
@@ -14,6 +18,9 @@ train: .venv/installed
 test: export PYTHONUTF8 = 1
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+quick:
+	$(MAKE) test ARGS="$(QUICK)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

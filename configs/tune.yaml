@@ -8,5 +8,5 @@ tune:
   folds: 1  # disjoint blocks of validation classes that a trial is averaged over
   seeds: 3  # runs with the best settings, which alone score test
   lr_factor: 10  # optimizer.lr is searched from its usual value divided by this to multiplied by it
-  prune: true
+  prune: true  # stop a trial early if it is below the median
   workers: 1  # trials of one method at a time

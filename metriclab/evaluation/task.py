@@ -12,7 +12,7 @@ from metriclab.errors import InputError, unknown
 from metriclab.evaluation.arrays import distinct_values, encode, refuse_rows
 from metriclab.evaluation.distances import PairwiseDistances
 
-Pairwise = TypeVar("Where", bound=PairwiseDistances)
+Pairwise = TypeVar("Pairwise", bound=PairwiseDistances)
 Index = Any  # any NumPy index
 
 

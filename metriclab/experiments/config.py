@@ -30,6 +30,8 @@ from metriclab.experiments.overrides import (
 from metriclab.experiments.typos import require_no_typos, unknown_choice, unknown_setting
 from metriclab.runs.config import RECORDS, Config, flatten, with_values
 
+_DEFINING = ("backbone.name", "head.pooling", "head.fit_images")  # all that sets some choices apart
+
 
 class PairingError(InputError):
     """This loss and this miner have no meaning together. A sweep skips such a job."""
@@ -110,7 +112,6 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
         overrides = ["sampler=stochastic_class", *overrides]
 
     # The loss names its miner, so the miner's settings can be applied only in a second composition.
-    asked = overrides
     without_miner = [item for item in overrides if not key_of(item).startswith("miner.")]
     composed = compose_hydra(without_miner, config_dir, name)
     miner, usual = composed.hydra.runtime.choices.get("miner"), default_miner(_plain(composed.get("loss")))
@@ -122,7 +123,7 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     chosen = composed.hydra.runtime.choices
     choices = {group: chosen[group] for group in chosen if group.partition("@")[0] in groups}
     settings = {key: value for key, value in _plain(composed).items() if key not in ("hydra", *RECORDS)}
-    _drop_replaced(settings, asked, partial(compose_hydra, config_dir=config_dir, name=name))
+    _drop_replaced(settings, overrides, partial(compose_hydra, config_dir=config_dir, name=name))
     if "plan" in composed and "time_limit" not in map(key_of, overrides):  # a run's config holds the outcome
         settings["time_limit"] = None
     choices = choices or _plain(composed).get("choices", {})  # a run's own config.yaml is composed already
@@ -137,33 +138,33 @@ def compose_draft(overrides: Sequence[str], config_dir: Path | None = None, name
     return Draft(settings, choices, config_dir, typed).with_values(paths)
 
 
-def _drop_replaced(
-    settings: Config, overrides: Sequence[str], compose_with: Callable[..., DictConfig]
-) -> None:
+def _drop_replaced(settings: Config, overrides: Sequence[str], composed: Callable[..., DictConfig]) -> None:
     """Where the user has replaced a recipe's part, remove what the recipe set for the old part alone.
 
     Hydra lays a recipe's values over whichever part is chosen, so `loss.scale` would reach a loss with no
     scale, and the recipe's `backbone.name` would undo `backbone=resnet18`.
     """
     typed = {key_of(item): item for item in overrides}
-    parts = [
-        key for key, item in typed.items() if isinstance(settings.get(key), dict) and item[0] not in "+~"
-    ]
-    if not ("experiment" in typed and parts):
+    if "experiment" not in typed:
         return
-    choices = compose_with([typed["experiment"]]).hydra.runtime.choices
-    old = {part: f"{part}={choices[part]}" for part in parts if isinstance(choices.get(part), str)}
-    if not (parts := [part for part in old if old[part] != typed[part]]):
+    recipe = composed([typed["experiment"]])
+    choices = dict(recipe.hydra.runtime.choices)
+    if choices.get("miner") == "auto":
+        choices["miner"] = default_miner(_plain(recipe.get("loss"))) or "none"
+    old = {part: f"{part}={choice}" for part, choice in choices.items() if isinstance(choice, str)}
+    parts = [part for part in old.keys() & typed.keys() - {"data"} if isinstance(settings.get(part), dict)]
+    if not (parts := [part for part in parts if typed[part] != old[part] and typed[part][0] not in "+~"]):
         return
-    before, after = (_plain(compose_with([chosen[part] for part in parts])) for chosen in (old, typed))
+    before, after = (_plain(composed([chosen[part] for part in parts])) for chosen in (old, typed))
     for part in parts:
-        for key in (before.get(part) or {}).keys() & settings[part].keys():
+        was, now = before.get(part) or {}, after.get(part) or {}
+        for key in was.keys() & settings[part].keys():
             if any(f"{name}.".startswith(f"{part}.{key}.") for name in typed):
                 continue
-            if key not in (after.get(part) or {}):
+            if key not in now:
                 del settings[part][key]
-            elif (part, key) == ("backbone", "name"):
-                settings[part][key] = after[part][key]
+            elif f"{part}.{key}" in _DEFINING and was[key] != now[key]:
+                settings[part][key] = now[key]
 
 
 def _as_setting(value: Any, settings: Config) -> Any:

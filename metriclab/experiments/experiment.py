@@ -21,10 +21,10 @@ from metriclab.mining import Miner, as_miner
 from metriclab.models.backbone import Backbone, blocks_of
 from metriclab.models.batches import infer
 from metriclab.models.custom import CustomEncoder
-from metriclab.models.embedder import Embedder, Encoder, LowerHalf
+from metriclab.models.embedder import Embedder, Encoder, FrozenBlocks
 from metriclab.models.heads import LinearHead
 from metriclab.runs.model import inherit
-from metriclab.training.module import require_fixed_batch_norm
+from metriclab.training.module import require_frozen_batch_norm
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def build_experiment(settings: Settings, source: Source | None = None, download:
     if resolved.max_steps and not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("Backbone and head are fixed, so nothing can learn. Set trainer.max_steps=0.")
     if settings.run.chunk_size:
-        require_fixed_batch_norm(model.train())
+        require_frozen_batch_norm(model.train())
     loss, miner = _method(settings, resolved, sizes)
     return Experiment(settings, resolved, data, model, loss, miner, example, train_size, inherits_head)
 
@@ -117,7 +117,7 @@ def _with_backbone(
     )
     if encoder.network.cut is None:
         return facts
-    sizes = LowerHalf(encoder).bytes_each(train_size), LowerHalf(encoder).bytes_each()
+    sizes = FrozenBlocks(encoder).bytes_each(train_size), FrozenBlocks(encoder).bytes_each()
     return replace(facts, transformer_blocks=len(blocks_of(encoder.network.body)), token_bytes=sizes)
 
 

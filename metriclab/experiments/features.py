@@ -19,11 +19,11 @@ from metriclab.cache.arrays import ArrayStore
 from metriclab.data.samples import Samples
 from metriclab.errors import InputError
 from metriclab.models.batches import Images, Inputs, Tokens
-from metriclab.models.embedder import Encoder, LowerHalf
+from metriclab.models.embedder import Encoder, FrozenBlocks
 from metriclab.training.distributed import Rank
 
 REVISION = 2  # raise it with any change to decoding, resizing or pooling
-MODEST_BYTES = 4 * 10**9  # of tokens: so many are cached unasked, and can stay in memory if need be
+AUTO_CACHE_BYTES = 4 * 10**9  # tokens up to this size are cached by default, in memory if need be
 _FILE_BYTES = 2**29  # of tokens: no more than this waits in memory, or is lost to a stop
 version_of = cache(version)
 
@@ -53,7 +53,7 @@ class FeatureCache:
         self._features = _Shelf(encoder, rank, store, self._decoded)
         self._tokens = None
         if tokens:
-            lower = LowerHalf(encoder)
+            lower = FrozenBlocks(encoder)
             fixed = (value for value in encoder.parameters() if not value.requires_grad)
             name = _identity((replace(spec, pooling="native"), cut), fixed, rank)
             store = ArrayStore("tokens", name)
@@ -117,13 +117,13 @@ class _Shelf:
         if not self.store:
             return False
         free = self.store.free_bytes()
-        if size > max(free, MODEST_BYTES):
+        if size > max(free, AUTO_CACHE_BYTES):
             raise InputError(
                 f"data.cache_tokens needs {size / 1e9:,.1f} GB more in {self.store.folder.parent}, which has "
                 f"{free / 1e9:,.1f} GB free. Point METRICLAB_CACHE elsewhere, or set data.cache_tokens=false "
                 "in a new run_dir."
             )
-        return size > MODEST_BYTES or free > 2 * size  # a cache that nobody asked for fills no disk
+        return size > AUTO_CACHE_BYTES or free > 2 * size  # a cache that nobody asked for fills no disk
 
 
 def _key(samples: Samples, row: int, digest: str = "") -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from metriclab.errors import InputError
-from metriclab.experiments.features import MODEST_BYTES
+from metriclab.experiments.features import AUTO_CACHE_BYTES
 from metriclab.experiments.sections import Auto, TrainerSettings
 from metriclab.experiments.settings import Settings
 from metriclab.models.backbone import Backbone
@@ -171,7 +171,7 @@ def _caches_tokens(settings: Settings, facts: Facts, has_fixed_blocks: bool) -> 
     possible = has_fixed_blocks and bool(facts.image_size) and data.cache_features
     augments = data.has_own_augmentation
     size = facts.train_rows * facts.token_bytes[0] + facts.held_out_rows * facts.token_bytes[1]
-    cached = _or(data.cache_tokens, possible and not augments and size <= MODEST_BYTES)
+    cached = _or(data.cache_tokens, possible and not augments and size <= AUTO_CACHE_BYTES)
     if cached and augments:
         raise InputError("Cached tokens cannot be cropped or flipped. Add data.cache_tokens=false.")
     if cached and not possible:

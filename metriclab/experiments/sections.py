@@ -138,6 +138,7 @@ def check_plain_values(config: Config) -> None:
     sections = {"data": DataSettings, "trainer": TrainerSettings, "optimizer": OptimizerSettings}
     for name, kind in {"": RunSettings, **sections}.items():
         if isinstance(node := config[name] if name else config, dict):
-            take(kind, {key: value for key, value in node.items() if "_target_" not in repr(value)}, name)
+            parts = {key for key, value in node.items() if name and "'_target_'" in repr(value)}
+            take(kind, {key: value for key, value in node.items() if key not in parts}, name)
     if config.get("time_limit") is not None:
         seconds_of(config["time_limit"])

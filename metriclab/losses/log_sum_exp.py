@@ -31,6 +31,6 @@ def log_sum_exp(pairs: Pairs, scale: float, dim: int = 1) -> Tensor:
     return _LogSumExp.apply(pairs.similarity, pairs.masked(scale), scale, dim)
 
 
-def soft_hinge(pairs: Pairs, scale: float, threshold: float, dim: int = 1) -> Tensor:
+def log1p_sum_exp(pairs: Pairs, scale: float, threshold: float, dim: int = 1) -> Tensor:
     """log(1 + Σ exp(scale · (s − threshold))) over the pairs of each row (or column)."""
     return F.softplus(log_sum_exp(pairs, scale, dim) - scale * threshold, threshold=40)

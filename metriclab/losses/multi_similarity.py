@@ -1,7 +1,7 @@
 """The multi-similarity loss."""
 
 from metriclab.losses.base import PairLoss, Score
-from metriclab.losses.log_sum_exp import soft_hinge
+from metriclab.losses.log_sum_exp import log1p_sum_exp
 from metriclab.mining import Batch, Miner
 from metriclab.range_checks import require_positive, require_within
 
@@ -45,6 +45,6 @@ class MultiSimilarityLoss(PairLoss):
     def measure(self, batch: Batch, miner: Miner) -> Score:
         """Compute the loss on what `miner` chooses from `batch`."""
         positives, negatives = miner(batch).pairs()
-        pull = soft_hinge(positives, -self.alpha, self.base).mean() / self.alpha
-        push = soft_hinge(negatives, self.beta, self.base).mean() / self.beta
+        pull = log1p_sum_exp(positives, -self.alpha, self.base).mean() / self.alpha
+        push = log1p_sum_exp(negatives, self.beta, self.base).mean() / self.beta
         return Score(pull + push, {"pull": pull, "push": push})

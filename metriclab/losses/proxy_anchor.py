@@ -3,7 +3,7 @@
 import torch
 
 from metriclab.losses.base import ClassLoss, Score
-from metriclab.losses.log_sum_exp import soft_hinge
+from metriclab.losses.log_sum_exp import log1p_sum_exp
 from metriclab.mining import Batch, Pairs
 from metriclab.range_checks import require_positive, require_within
 
@@ -53,6 +53,6 @@ class ProxyAnchorLoss(ClassLoss):
         classes = torch.arange(self.num_classes, device=cosine.device).expand_as(cosine)
         members = Pairs(cosine, torch.zeros_like(cosine).scatter_(1, batch.labels[:, None], 1.0), classes)
         others = members.weighted(1 - members.weight)
-        pull = soft_hinge(members, -self.scale, self.margin, dim=0).sum() / members.weight.amax(0).sum()
-        push = soft_hinge(others, self.scale, -self.margin, dim=0).mean()
+        pull = log1p_sum_exp(members, -self.scale, self.margin, dim=0).sum() / members.weight.amax(0).sum()
+        push = log1p_sum_exp(others, self.scale, -self.margin, dim=0).mean()
         return Score(pull + push, {"pull": pull, "push": push})

@@ -14,7 +14,7 @@ from metriclab.mining.geometry import at_least_float32, cosines, full_precision,
 from metriclab.mining.pairs import Pairs
 
 # Below this many references, finding the columns of a class costs more than it saves.
-COMPACT_FROM = 48
+MIN_REFERENCES_FOR_SPARSE = 48
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Batch:
         self.memory, self.rows, self.step, self.distance = memory, rows, step, distance
         self.reference_labels = self.labels if memory is None else torch.cat([self.labels, memory.labels])
         # A shape that depends on the data costs a GPU a sync, so there the positives get all M slots.
-        self._compact = embeddings.is_cpu and len(self.reference_labels) >= COMPACT_FROM
+        self._compact = embeddings.is_cpu and len(self.reference_labels) >= MIN_REFERENCES_FOR_SPARSE
 
     @cached_property
     def unit(self) -> Tensor:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from metriclab.mining.geometry import affine, full_precision
-from metriclab.mining.pairs import FAR, Pairs
+from metriclab.mining.pairs import MASK_VALUE, Pairs
 
 # How many elements are worked on at once: what stays in a CPU's cache, or what keeps a GPU busy.
 CPU_BLOCK, GPU_BLOCK = 2**19, 2**25
 # Up to this many limits in a row, vectorised comparisons with all of them beat a binary search.
-FEW_LIMITS = 64
+MAX_LINEAR_THRESHOLDS = 64
 
 
 def count_triplets(
@@ -33,7 +33,7 @@ def count_triplets(
 
 def _count_under(limits: Tensor, signs: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Row by row, sum the `weight` of values under each limit, and the `signs` of limits over each value."""
-    count, cost = (_compare, limits.shape[1]) if limits.shape[1] <= FEW_LIMITS else (_search, 2)
+    count, cost = (_compare, limits.shape[1]) if limits.shape[1] <= MAX_LINEAR_THRESHOLDS else (_search, 2)
     rows = max(1, (CPU_BLOCK if values.is_cpu else GPU_BLOCK) // (cost * values.shape[1]))
     if rows >= len(values):
         return count(limits, signs, values, weight)
@@ -45,7 +45,7 @@ def _count_under(limits: Tensor, signs: Tensor, values: Tensor, weight: Tensor) 
 
 
 def _compare(limits: Tensor, signs: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    values = affine(weight, -FAR, FAR).add_(values)
+    values = affine(weight, -MASK_VALUE, MASK_VALUE).add_(values)
     under = values.new_empty(*limits.shape, values.shape[1])  # as floats, which CPUs compare much faster
     torch.lt(values.unsqueeze(1), limits.unsqueeze(2), out=under)
     return under.sum(2), signs.unsqueeze(1).bmm(under).squeeze(1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from metriclab.errors import InputError
 from metriclab.mining.batch import Batch
 from metriclab.mining.geometry import affine
-from metriclab.mining.pairs import FAR
+from metriclab.mining.pairs import MASK_VALUE
 from metriclab.mining.selection import ChosenTriplets, Selection
 from metriclab.range_checks import require_positive, require_within
 
@@ -59,9 +59,9 @@ class DistanceWeightedMiner:
         squared = affine(negatives.similarity.detach(), -2, 2)
         eligible = squared.clone().lt_(self.max_distance**2).mul_(negatives.weight)
         squared.clamp_(self.cutoff**2, 4 - 1e-6)
-        log_odds = affine(eligible, FAR, -FAR)
+        log_odds = affine(eligible, MASK_VALUE, -MASK_VALUE)
         log_odds.sub_(affine(squared, -0.25, 1).log_(), alpha=(dim - 3) / 2)
         log_odds.sub_(squared.log_(), alpha=(dim - 2) / 2)
-        # Each anchor is normalised alone: one close pair must not underflow the odds of all the others.
+        # Each anchor is normalised alone: one close pair must not underflow the weights of all the others.
         drawn = negatives.weighted(eligible).draw(positives.weight.shape[1], log_odds.softmax(1))
         return ChosenTriplets(positives, drawn)

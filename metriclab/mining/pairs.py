@@ -5,8 +5,8 @@ from torch import Tensor
 
 from metriclab.mining.geometry import affine, distances
 
-# This stands for infinity where that would make a NaN. It is a power of two, so that FAR − FAR is exactly 0.
-FAR = 2.0**100
+# This stands for infinity where that would make a NaN. It is a power of two, so that MASK_VALUE − MASK_VALUE is exactly 0.
+MASK_VALUE = 2.0**100
 
 
 class Pairs:
@@ -152,7 +152,7 @@ class Pairs:
         Returns:
             The B × K scaled similarities, detached, with a huge negative number in empty slots.
         """
-        return affine(self.weight, FAR, -FAR).add_(self.similarity.detach(), alpha=scale)
+        return affine(self.weight, MASK_VALUE, -MASK_VALUE).add_(self.similarity.detach(), alpha=scale)
 
     def sort_key(self, sign: float = 1.0) -> Tensor:
         """Rank each anchor's pairs, without the ties that 1 − d²/2 makes of tiny custom distances.
@@ -165,7 +165,7 @@ class Pairs:
         """
         if self._custom_distance is None:
             return self.masked(sign)
-        return affine(self.weight, FAR, -FAR).sub_(self._custom_distance.detach(), alpha=sign)
+        return affine(self.weight, MASK_VALUE, -MASK_VALUE).sub_(self._custom_distance.detach(), alpha=sign)
 
     def total(self, values: Tensor) -> Tensor:
         """Sum values over the pairs.

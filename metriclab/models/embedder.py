@@ -56,7 +56,7 @@ class Encoder(nn.Module):
             return self.pooling(features.float())
 
     def features(self, inputs: Tensor) -> Tensor:
-        """Before the pooling. In place of images, it also takes the tokens of its `LowerHalf`."""
+        """Before the pooling. In place of images, it also takes the tokens of its `FrozenBlocks`."""
         if inputs.ndim == 3:
             return self.network.upper(inputs)
         images, trains = self.normalised(inputs), self.training and torch.is_grad_enabled()
@@ -98,7 +98,7 @@ class Encoder(nn.Module):
         return self
 
 
-class LowerHalf(nn.Module):
+class FrozenBlocks(nn.Module):
     """Images to the tokens that enter a transformer's first trained block: N × T × C, in float16."""
 
     def __init__(self, encoder: Encoder) -> None:

@@ -19,7 +19,7 @@ from metriclab.evaluation.blocks import blocks
 from metriclab.serving.confidence import fit_confidence
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.neighbours import Flat, Inverted
-from metriclab.serving.thresholds import ENOUGH, QUERIES, Calibration
+from metriclab.serving.thresholds import MIN_IMPOSTORS, QUERIES, Calibration
 
 _OWN_PHOTOS = 1000
 _LISTED = 64  # neighbours, among which another class is usually found
@@ -81,7 +81,7 @@ def calibrate(
 
 
 def _first_with_enough(trials: dict[str, _Trial], kind: str) -> tuple[str, _Trial]:
-    return max(trials.items(), key=lambda item: min(len(getattr(item[1], kind)), ENOUGH))
+    return max(trials.items(), key=lambda item: min(len(getattr(item[1], kind)), MIN_IMPOSTORS))
 
 
 def _confidence(known: np.ndarray, strangers: np.ndarray) -> tuple[float, float] | None:

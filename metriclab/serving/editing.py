@@ -15,7 +15,7 @@ from metriclab.serving.entries import FILE, NAME, Entry, path_under
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import Model
 from metriclab.serving.photos import Photo
-from metriclab.serving.thresholds import ENOUGH
+from metriclab.serving.thresholds import MIN_IMPOSTORS
 from metriclab.serving.writing import append
 
 _MOST_QUERIES = 5000  # that an index keeps to calibrate on
@@ -65,9 +65,9 @@ def embed_labelled(model: Model, queries: Any) -> HeldOut:
 
 
 def require_enough(labels: Iterable[str], queries: HeldOut) -> None:
-    if len(queries.labels) < ENOUGH:
+    if len(queries.labels) < MIN_IMPOSTORS:
         raise InputError(
-            f"Calibration needs {ENOUGH} or more labelled queries, and there are {len(queries.labels)}. "
+            f"Calibration needs {MIN_IMPOSTORS} or more labelled queries, and there are {len(queries.labels)}. "
             "Put them in class folders, or list them in a CSV."
         )
     if (known := set(labels)).isdisjoint(queries.labels.tolist()):

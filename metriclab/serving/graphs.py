@@ -22,7 +22,7 @@ _KEY, _FORMAT = "metriclab.graph", 2
 
 
 @dataclass(frozen=True, eq=False)
-class Served:
+class OnnxModel:
     """A graph of some precision, with what is known of it."""
 
     graph: Graph
@@ -55,33 +55,33 @@ class Served:
         return {f"{precision}.{name}": array for name, array in arrays.items()}
 
 
-def exported(stored: StoredModel) -> Served:
+def exported(stored: StoredModel) -> OnnxModel:
     """The model's graph in float32."""
     if own := stored.card.own:
-        return Served(stored.graph(), own.error)
+        return OnnxModel(stored.graph(), own.error)
 
-    def export() -> Served:
+    def export() -> OnnxModel:
         require_torch(stored)
         from metriclab.runs.exporting import to_graph
         from metriclab.runs.model import load_model
 
         graph, _, error = to_graph(load_model(stored))
-        return Served(graph, error)
+        return OnnxModel(graph, error)
 
     return cached_graph(stored, "float32", export)
 
 
-def cached_graph(stored: StoredModel, precision: str, make: Callable[[], Served]) -> Served:
+def cached_graph(stored: StoredModel, precision: str, make: Callable[[], OnnxModel]) -> OnnxModel:
     """What `make` gives, now or earlier. A file that is damaged, or another model's, is made again."""
     if stored.archive and f"{precision}.onnx" in stored.archive:
-        return Served.read(stored.archive, precision)
+        return OnnxModel.read(stored.archive, precision)
     beside, header = stored.place / f"graph.{precision}", {"format": _FORMAT, "model": stored.fingerprint}
     # An index may state any fingerprint, so its path is in the key too, which keeps it from other models.
     key = f"{stored.fingerprint} {stored.place.resolve()}"
     for place in (lambda: beside, lambda: cached_file(key, precision)):
         with suppress(InputError, OSError):
             if (archive := Archive(place(), _KEY, _FORMAT)).header == header:
-                return Served.read(archive, precision)
+                return OnnxModel.read(archive, precision)
     served = make()
     try:
         write_archive(beside, _KEY, header, served.arrays(precision))

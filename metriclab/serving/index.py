@@ -21,7 +21,7 @@ from metriclab.serving.confidence import confidence_of
 from metriclab.serving.embeddings import Embeddings
 from metriclab.serving.index_file import IndexFile
 from metriclab.serving.model import Model
-from metriclab.serving.neighbours import NEIGHBOURS, Neighbours, can_use_faiss, without_own
+from metriclab.serving.neighbours import NEIGHBOURS, Neighbours, can_use_faiss, exclude_self
 from metriclab.serving.queries import embed_queries
 from metriclab.serving.thresholds import FALSE_MATCH_RATE, Threshold
 from metriclab.serving.writing import Contents, rewrite, write_lock
@@ -323,7 +323,7 @@ def _neighbours(file: IndexFile, k: int) -> tuple[np.ndarray, Neighbours]:
     own, vectors = file.rows(), file.codec.decode(file.codes())
     if file.codec.codes == "int8":  # so that a copy's similarity is 1, whatever rounding did to its length
         vectors /= np.vecdot(vectors, vectors)[:, None]
-    return own, without_own(file.search(vectors, k + 1), own)
+    return own, exclude_self(file.search(vectors, k + 1), own)
 
 
 def _matches(file: IndexFile, scores: np.ndarray, rows: np.ndarray) -> list[Match]:

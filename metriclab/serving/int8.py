@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from metriclab.runs.runtime import Graph, as_batch
 from metriclab.serving.costs import describe_cost
 from metriclab.serving.embeddings import HeldOut
-from metriclab.serving.graphs import Served, exported
+from metriclab.serving.graphs import OnnxModel, exported
 
 if TYPE_CHECKING:
     from metriclab.data.samples import Samples
@@ -19,7 +19,7 @@ _GIVEN = 100  # photos that the cost is measured on, for a model without held-ou
 _SCALES = 32  # photos that set the scales
 
 
-def quantise(model: "Model") -> Served:
+def quantise(model: "Model") -> OnnxModel:
     """A no-match threshold must be set in the precision that is served, so held-out photos come along."""
     from metriclab.runs.conversion import quantised
     from metriclab.serving.collection import held_out_photos
@@ -34,7 +34,7 @@ def quantise(model: "Model") -> Served:
     after = held_out[part].vectors if part else _embedded(graph, photos)
     before = _embedded(whole.graph, photos)
     cost = describe_cost("int8", before, after, after, pixels[part][1], "held-out photos") if part else ""
-    return Served(graph, whole.error + float(np.linalg.norm(after - before, axis=1).max()), cost, held_out)
+    return OnnxModel(graph, whole.error + float(np.linalg.norm(after - before, axis=1).max()), cost, held_out)
 
 
 def cost_of_int8(model: "Model", given: "Samples | None" = None) -> str:

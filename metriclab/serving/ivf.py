@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from metriclab.evaluation.blocks import blocks, in_threads
-from metriclab.serving.neighbours import NEIGHBOURS, Flat, Inverted, as_lists, without_own
+from metriclab.serving.neighbours import NEIGHBOURS, Flat, Inverted, as_lists, exclude_self
 
 EXACT_UP_TO = 50_000
 RECALL = 0.98  # aimed at on one sample of queries; what an index states is measured on another
@@ -37,7 +37,7 @@ def build_gallery(
     # A true neighbour is found when its list is among the query's first `probes`.
     queries = sample[: 2 * _QUERIES]
     ranks = (-(vectors[queries] @ centroids.T)).argsort(axis=1).argsort(axis=1)
-    nearest = without_own(gallery.search(vectors[queries], NEIGHBOURS + 1), queries)[1]
+    nearest = exclude_self(gallery.search(vectors[queries], NEIGHBOURS + 1), queries)[1]
     tuning, checking = np.split(np.take_along_axis(ranks, assignments[nearest], axis=1), 2)
     probes = max(int(np.quantile(tuning, RECALL, method="higher")) + 1, _FEWEST_PROBES)
 

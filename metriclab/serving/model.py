@@ -20,7 +20,7 @@ from metriclab.runs.runtime import as_batch
 from metriclab.runs.stored import NotExportable, StoredModel
 from metriclab.serving import hardware, int8
 from metriclab.serving.embeddings import Embeddings, HeldOut
-from metriclab.serving.graphs import Served, cached_graph, exported, require_torch
+from metriclab.serving.graphs import OnnxModel, cached_graph, exported, require_torch
 from metriclab.serving.photos import as_photos
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Model:
         return "int8" if self.precision == "int8" else "float32"
 
     @cached_property
-    def served(self) -> Served | None:
+    def served(self) -> OnnxModel | None:
         """Its ONNX graph, or None for one of the few built-in networks that only PyTorch can run."""
         with self._lock:
             if self.precision == "int8":

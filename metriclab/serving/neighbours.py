@@ -38,7 +38,7 @@ def exact_search(queries: np.ndarray, vectors: np.ndarray, k: int) -> Neighbours
     return scores, rows
 
 
-def without_own(found: Neighbours, own: np.ndarray) -> Neighbours:
+def exclude_self(found: Neighbours, own: np.ndarray) -> Neighbours:
     """Lists that are one shorter, and lack each query's `own` row. A copy may have come before it."""
     order = (found[1] == own[:, None]).argsort(axis=1, kind="stable")[:, :-1]
     return np.take_along_axis(found[0], order, 1), np.take_along_axis(found[1], order, 1)
@@ -46,7 +46,7 @@ def without_own(found: Neighbours, own: np.ndarray) -> Neighbours:
 
 def neighbours_within(queries: np.ndarray, gallery: np.ndarray, k: int) -> np.ndarray:
     """The rows nearest to each query, which is the gallery's row of the same number."""
-    return without_own(exact_search(queries, gallery, k + 1), np.arange(len(queries)))[1]
+    return exclude_self(exact_search(queries, gallery, k + 1), np.arange(len(queries)))[1]
 
 
 @dataclass(frozen=True, eq=False)

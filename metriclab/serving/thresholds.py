@@ -10,7 +10,7 @@ import numpy as np
 from metriclab.errors import InputError
 
 FALSE_MATCH_RATE = 0.05
-ENOUGH = 19  # strangers, to speak of one in 20
+MIN_IMPOSTORS = 19  # the fewest that can show a false-match rate of 5%
 QUERIES = "of your queries"
 _Z = 1.96
 
@@ -144,7 +144,7 @@ class Calibration:
             raise InputError(f"The false-match rate must lie between 0 and 1, not {false_match_rate!r}.")
         if not (count := len(self.strangers)):
             return None
-        own, test, known = self.own if len(self.own) >= ENOUGH else self.own[:0], self.test, self.known
+        own, test, known = self.own if len(self.own) >= MIN_IMPOSTORS else self.own[:0], self.test, self.known
         similarity = max(_above(best, false_match_rate) for best in (self.strangers, own) if len(best))
         rate, raised_from = max(false_match_rate, 1 / (count + 1)), None
         if len(test) and (first := Rate.of(test[:, 0] >= similarity)).low > false_match_rate:

@@ -131,7 +131,7 @@ class MetricModule(LightningModule):
             inputs = inputs.to(self.dtype)  # Lightning casts its own batches, but not those of a sampler
         if not (self.chunk_size and torch.is_grad_enabled()):
             return self.model(inputs)
-        require_fixed_batch_norm(self.model)
+        require_frozen_batch_norm(self.model)
         chunks = _chunks(inputs, self.chunk_size)
         return torch.cat([checkpoint(self.model, chunk, use_reentrant=False) for chunk in chunks])
 
@@ -337,7 +337,7 @@ def _chunks(inputs: Any, size: int) -> list[Any]:
     return [list(part) for part in zip(*(_chunks(column, size) for column in inputs), strict=True)]
 
 
-def require_fixed_batch_norm(model: nn.Module) -> None:
+def require_frozen_batch_norm(model: nn.Module) -> None:
     """Refuse a model with a BatchNorm that uses batch statistics, which gradient caching would change."""
     norms = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm))
     if any(norm.training or not norm.track_running_stats for norm in norms):

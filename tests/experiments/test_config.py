@@ -3,6 +3,7 @@ import pytest
 from metriclab.choices import config_groups
 from metriclab.errors import InputError
 from metriclab.experiments.config import compose_config
+from metriclab.experiments.sections import check_plain_values
 from metriclab.experiments.settings import Settings
 
 NEEDS = {
@@ -123,9 +124,29 @@ def test_a_recipe_keeps_what_suits_the_new_part_and_never_undoes_a_choice():
     assert composed("cub_published", "data=folder")["data"]["augmentation"]["min_area"] == 0.08
     assert composed("cars_best", "backbone=dinov2_small")["backbone"]["name"].startswith("vit_small")
     assert composed("cars_best", "backbone=timm")["backbone"]["name"].startswith("vit_base")
+    assert composed("cub_published", "head=gem")["head"]["pooling"] == "gem"
+    head = composed("cub_published", "head=whitening")["head"]
+    assert (head["pooling"], head["dim"], head["fit_images"]) == ("avg_max", 512, 2048)
     assert "features" not in composed("stochastic_class_paper", "data=cub", "sampler=shuffled")["sampler"]
     with pytest.raises(InputError, match=r"Unknown setting 'loss\.scale'"):
         Settings.of(composed("cub_published", "loss=multi_similarity", "loss.scale=3"))
+
+
+@pytest.mark.parametrize("choice", ["miner=semi_hard", "loss=supcon", "loss=arcface"])
+def test_a_recipes_settings_for_its_default_miner_go_with_that_miner(choice, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    recipe = "# @package _global_\ndefaults: [override /loss: contrastive]\nminer: {epsilon: 0.3}\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(recipe)
+    assert compose_config(["experiment=mine"], tmp_path)["miner"]["epsilon"] == 0.3
+    assert "epsilon" not in (compose_config(["experiment=mine", choice], tmp_path).get("miner") or {})
+
+
+def test_the_early_check_accepts_parts_and_any_path():
+    config = compose_config(["run_dir=my_target_1"])
+    config["data"]["transform"] = {"_target_": "not.imported.Yet"}
+    check_plain_values(config)
+    with pytest.raises(InputError, match="seed must be"):
+        check_plain_values(config | {"seed": -1})
 
 
 def test_auto_miner_takes_overrides():

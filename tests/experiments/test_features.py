@@ -23,7 +23,7 @@ from metriclab.experiments.resolve import Facts, resolve
 from metriclab.experiments.settings import Settings
 from metriclab.models.backbone import Backbone
 from metriclab.models.batches import Images
-from metriclab.models.embedder import LowerHalf
+from metriclab.models.embedder import FrozenBlocks
 from metriclab.runs.model import load_model
 from metriclab.training.distributed import Rank
 
@@ -152,8 +152,8 @@ def test_cached_tokens_train_as_their_images_would_and_are_computed_once(train, 
     live, cached = train(*settings, "data.cache_tokens=false"), train(*settings, "data.cache_tokens=true")
     assert cached.curves()[-1] == pytest.approx(live.curves()[-1], rel=1e-2)
 
-    counts, forward = [], LowerHalf.forward
-    monkeypatch.setattr(LowerHalf, "forward", lambda *args: counts.append(len(args[1])) or forward(*args))
+    counts, forward = [], FrozenBlocks.forward
+    monkeypatch.setattr(FrozenBlocks, "forward", lambda *args: counts.append(len(args[1])) or forward(*args))
     assert train(*settings, "data.cache_tokens=true").curves() == cached.curves()
     assert max(counts, default=0) <= 1  # a look at their size
 
@@ -165,7 +165,7 @@ def test_tokens_come_in_parts_and_differ_by_cut(photos, tmp_path, monkeypatch):
         network = cut_before(blocks, "native")
         images = Images(photos().image, network.spec.preprocessing).load(np.arange(6))
         found = FeatureCache(network, CPU, tokens=True).tokens(photos(), "").load(np.arange(6))
-        torch.testing.assert_close(found, LowerHalf(network)(images), atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(found, FrozenBlocks(network)(images), atol=1e-3, rtol=1e-3)
     assert len(list((tmp_path / "cache" / "tokens").glob("*/*.arrays"))) == 6
 
 
@@ -185,7 +185,7 @@ def test_tokens_that_the_disk_cannot_hold_stay_in_memory_or_are_refused(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     settings = (*few_glyphs, *TRANSFORMER, "data.augmentation=null", "data.cache_tokens=true")
     assert train(*settings).finished and not list((tmp_path / "cache" / "tokens").glob("*/*"))
-    monkeypatch.setattr(features, "MODEST_BYTES", 2000)
+    monkeypatch.setattr(features, "AUTO_CACHE_BYTES", 2000)
     with pytest.raises(InputError, match=r"GB free.*data.cache_tokens=false"):
         train(*settings)
 

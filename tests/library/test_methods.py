@@ -13,7 +13,7 @@ from metriclab import MetricModule
 from metriclab.errors import InputError
 from metriclab.mining import SemiHardMiner
 from metriclab.models.backbone import Backbone
-from metriclab.models.embedder import LowerHalf
+from metriclab.models.embedder import FrozenBlocks
 from metriclab.samplers import StochasticClassSampler
 from tests.library.parts import LOSSES, Record, assert_same, data_of, fitted, loss_named, module_of, points
 
@@ -99,7 +99,7 @@ def test_chunks_replay_their_dropped_tokens(inputs):
         backbone = Backbone("timm", "test_vit", pretrained=False)
         backbone.freeze(encoder := backbone.encoder("native", 64, "squash"), 2, drop, False)
         images = torch.rand(16, 3, 64, 64)
-        rows = images if inputs == "images" else LowerHalf(encoder)(images)
+        rows = images if inputs == "images" else FrozenBlocks(encoder)(images)
         data = data_of(train=TensorDataset(rows, torch.arange(16) // 4), val=None)
         module = kind(encoder.train(), loss_named("SupConLoss"), optimizer=SGD, **options)
         fitted(module, data, record := Record(), max_steps=2)

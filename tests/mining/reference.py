@@ -36,8 +36,8 @@ def layouts():
     """Run the loop's body once on each code path that sizes and devices choose between."""
     for name, (compact_from, few_limits, block) in LAYOUTS.items():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(batch_module, "COMPACT_FROM", compact_from)
-            patch.setattr(counting, "FEW_LIMITS", few_limits)
+            patch.setattr(batch_module, "MIN_REFERENCES_FOR_SPARSE", compact_from)
+            patch.setattr(counting, "MAX_LINEAR_THRESHOLDS", few_limits)
             patch.setattr(counting, "CPU_BLOCK", block)
             yield name
 

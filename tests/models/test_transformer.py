@@ -6,7 +6,7 @@ import torchvision
 from metriclab.errors import InputError
 from metriclab.models import transformer
 from metriclab.models.backbone import Backbone
-from metriclab.models.embedder import LowerHalf
+from metriclab.models.embedder import FrozenBlocks
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_patches_are_dropped_in_training_only_and_differ_by_image():
 
 def test_tokens_stand_in_for_their_images_and_depend_on_no_weight_that_trains():
     network, images = encoder(train_blocks=2), torch.rand(2, 3, 64, 64)
-    tokens = LowerHalf(network)(images)
+    tokens = FrozenBlocks(network)(images)
     assert not tokens.requires_grad
     torch.testing.assert_close(network(tokens), network(images), atol=5e-3, rtol=0)
 
@@ -94,7 +94,7 @@ def test_dinov3_gives_its_class_token_from_images_and_from_tokens(size):
     network, images = encoder(DINOV3, train_blocks=2), torch.rand(2, 3, size, size)
     expected = network.network.body.forward_features(network.normalised(images))[:, 0]
     torch.testing.assert_close(network(images), expected)
-    torch.testing.assert_close(network(LowerHalf(network)(images)), expected, atol=1e-2, rtol=0)
+    torch.testing.assert_close(network(FrozenBlocks(network)(images)), expected, atol=1e-2, rtol=0)
 
 
 def test_dinov3s_remaining_patches_keep_their_positions():

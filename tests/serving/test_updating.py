@@ -219,7 +219,7 @@ def test_the_file_has_the_usual_permissions_or_keeps_its_own(model, photos, path
 def test_a_large_index_keeps_its_centroids_through_a_small_update(model, tagged, makers, tmp_path):
     vectors, labels = makers.clustered(200, 10)
     update_index(model, tagged(vectors[:1900], labels[:1900]), tmp_path / "index", exact_up_to=0)
-    centres = Index(tmp_path / "index")._file.gallery.centres
+    centres = Index(tmp_path / "index")._file.gallery.centroids
     assert counts(update_index(model, tagged(vectors, labels), tmp_path / "index", exact_up_to=0)) == (
         100,
         0,
@@ -227,7 +227,7 @@ def test_a_large_index_keeps_its_centroids_through_a_small_update(model, tagged,
         0,
     )
     index = Index(tmp_path / "index", "cpu")
-    np.testing.assert_array_equal(index._file.gallery.centres, centres)
+    np.testing.assert_array_equal(index._file.gallery.centroids, centres)
     assert [result.label for result in index.search(tagged(vectors, labels), 1)] == list(labels)
 
 

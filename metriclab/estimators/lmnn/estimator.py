@@ -35,7 +35,8 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     Args:
         n_neighbors: Targets for each row. A class too small for that gives all its other rows. Default: 3.
         mu: μ, the weight of the push term, from 0 to 1. Default: 0.5.
-        n_components: The output's dimensions. The default of None keeps the input's.
+        n_components: The output's dimensions. The default of None keeps the input's. A narrower map starts
+            on the principal axes.
         max_iter: The most L-BFGS iterations in one pass. On wide data, fewer also means less overfitting.
             Default: 50.
         n_passes: Passes of multi-pass LMNN. Each further pass chooses the targets again under the learned
@@ -53,6 +54,7 @@ class LMNN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         targets_: The last pass's targets as row numbers, of shape (n_samples, n_neighbors), with −1 where a
             class ran out.
         outliers_: The numbers of the rows that lie so far out that the fit, and `cost_`, left them out.
+            They have no targets.
         n_iter_: Iterations over all passes.
         n_features_in_: The number of features seen in `fit`.
 

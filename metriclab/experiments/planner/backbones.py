@@ -8,7 +8,7 @@ from functools import cached_property
 from metriclab.errors import InputError
 from metriclab.experiments.planner.clock import Clock
 from metriclab.experiments.planner.probes import Probes
-from metriclab.experiments.planner.recipes import PROBE_SIZE, REFERENCE, Candidate, Situation, best_recipe
+from metriclab.experiments.planner.recipes import PROBE_SIZE, REFERENCE, Candidate, Conditions, best_recipe
 from metriclab.experiments.settings import DEFAULT_BACKBONE, Settings
 from metriclab.models.backbone import DownloadError
 from metriclab.models.embedder import Encoder
@@ -34,7 +34,7 @@ class Shortlist:
     findings: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)  # could not be downloaded
 
-    def start(self, given: Situation) -> Situation:
+    def start(self, given: Conditions) -> Conditions:
         """Probe the first backbone that can be had. If none can, the error is the default's."""
         assert self.settings.backbone
         names = (*SMALL, *BASE, *OFFLINE) if self.is_open else ()
@@ -47,7 +47,7 @@ class Shortlist:
             given = replace(given, sizes=tuple(size for size in given.sizes if self._takes(size)))
         return replace(given, novelty=novelty) if novelty else given
 
-    def widen(self, given: Situation, seconds: float) -> Situation:
+    def widen(self, given: Conditions, seconds: float) -> Conditions:
         """Make the further probes that a run of `seconds` would repay, the most telling first."""
         first = self.candidates[0]
         if not (first.depth and first.score):
@@ -55,7 +55,7 @@ class Shortlist:
         spare = _PROBING * seconds / (first.seconds * (len(self.probes.samples) + 120))  # in such probes
         others = self.is_open and first.name == SMALL[0]
         # Registers have helped only with photos like those of the pretraining, so elsewhere they can wait.
-        if others and spare >= (1 if given.far < 0.3 else 8):
+        if others and spare >= (1 if given.domain_shift < 0.3 else 8):
             self._try(SMALL[1], given)
             spare -= 1
         if "data.image_size" not in given.fixed and spare >= 4:
@@ -80,12 +80,12 @@ class Shortlist:
         self.findings.append(f"With half of the photos mirrored, {plain:.1f} becomes {mirrored:.1f}.")
         return mirrored < 0.98 * plain
 
-    def report(self, given: Situation) -> list[str]:
+    def report(self, given: Conditions) -> list[str]:
         """The plan's reasons."""
         photos = f"{len(self.probes.samples)} training and validation photos"
         lines = [f"Probes of {photos}, as MAP@R after whitening:"] * bool(self.findings)
         lines += [f"  {finding}" for finding in self.findings]
-        if self.candidates[0].score and given.far < 0.3:
+        if self.candidates[0].score and given.domain_shift < 0.3:
             lines.append(
                 "The network's last blocks suit these photos, which speaks for training few, gently."
             )
@@ -99,7 +99,7 @@ class Shortlist:
             )
         return lines
 
-    def _try(self, name: str, given: Situation) -> None:
+    def _try(self, name: str, given: Conditions) -> None:
         if encoder := self._if_available(name, given):
             self._probe(name, encoder)
 
@@ -123,7 +123,7 @@ class Shortlist:
             return self.encoder.probe(size, "") is not None
         return False
 
-    def _if_available(self, name: str, given: Situation) -> Encoder | None:
+    def _if_available(self, name: str, given: Conditions) -> Encoder | None:
         """After one download has failed, no other is tried."""
         if not self.absent or is_downloaded(name):
             with suppress(DownloadError):
@@ -131,7 +131,7 @@ class Shortlist:
         self.absent.append(name)
         return None
 
-    def _load(self, name: str, given: Situation) -> Encoder:
+    def _load(self, name: str, given: Conditions) -> Encoder:
         backbone, data = self.settings.backbone, self.settings.data
         assert backbone
         named = backbone if name == backbone.name else replace(backbone, name=name)

@@ -13,11 +13,11 @@ from metriclab.experiments.experiment import Experiment, build_experiment
 from metriclab.experiments.planner import recipes
 from metriclab.experiments.planner.backbones import Shortlist
 from metriclab.experiments.planner.clock import Clock, in_words, timed
+from metriclab.experiments.planner.conditions import conditions_of, workload_of
 from metriclab.experiments.planner.costs import Costs, Workload
 from metriclab.experiments.planner.probes import Probes
-from metriclab.experiments.planner.recipes import LEAST_STEPS, Recipe, Situation
+from metriclab.experiments.planner.recipes import LEAST_STEPS, Conditions, Recipe
 from metriclab.experiments.planner.settings import LOSS, Plan, open_settings, with_plan
-from metriclab.experiments.planner.situation import situation_of, workload_of
 from metriclab.experiments.planner.timing import measure
 from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
@@ -74,16 +74,16 @@ class Planner:
         shortlist, given = self._probed()
         return recipes.best_recipe(shortlist.candidates, given, self._seconds(given))[0].backbone.name
 
-    def _probed(self) -> tuple[Shortlist, Situation]:
+    def _probed(self) -> tuple[Shortlist, Conditions]:
         limit = self.clock.limit
-        given = situation_of(self.settings, self.data, self.names, self.checking if limit else None)
+        given = conditions_of(self.settings, self.data, self.names, self.checking if limit else None)
         rank = self.rank if limit else replace(self.rank, dtype=torch.float32)  # the same on any machine
         probes = Probes.of(self.data.splits, int(min(max(4 * self._seconds(given), 192), 768)), rank)
         shortlist = Shortlist(self.settings, probes, self.clock, is_open="backbone.name" in self.names)
         given = shortlist.start(given)
         return shortlist, shortlist.widen(given, self._seconds(given))
 
-    def _settings_of(self, recipe: Recipe, steps: int, shortlist: Shortlist, given: Situation) -> dict:
+    def _settings_of(self, recipe: Recipe, steps: int, shortlist: Shortlist, given: Conditions) -> dict:
         values = recipe.settings(given.work) | {"head.fit_images": recipes.head_fit_images(recipe.sample)}
         if self.clock.limit and recipe.blocks:
             values["data.cache_tokens"] = recipe.is_cached(given)
@@ -121,7 +121,7 @@ class Planner:
         reasons: list[str],
         steps: int = 0,
         recipe: Recipe | None = None,
-        given: Situation | None = None,
+        given: Conditions | None = None,
     ) -> tuple[Plan, Source]:
         """Choose the steps, and what follows from them. With no limit, they are `steps` if they are open."""
         costs, limit, deadline = trial.costs, self.clock.limit, None
@@ -157,7 +157,7 @@ class Planner:
         count = 0.04 * spare / max(costs.validation(work), 1e-9)
         return replace(work, validations=int(min(max(count, 1), 5)))
 
-    def _most_epochs(self, given: Situation | None) -> float:
+    def _most_epochs(self, given: Conditions | None) -> float:
         backbone = self.settings.backbone
         return 2 * given.most_epochs if given and backbone and not backbone.from_scratch else 1000
 
@@ -171,7 +171,7 @@ class Planner:
     def _left(self) -> float:
         return _AIM * (self.clock.limit or math.inf) - self.clock.spent
 
-    def _seconds(self, given: Situation) -> float:
+    def _seconds(self, given: Conditions) -> float:
         """Of one device's work, that a recipe may take."""
         return self.rank.count * self._left() if self.clock.limit else recipes.default_seconds(given)
 

@@ -49,7 +49,7 @@ REFERENCE = Candidate("", 4.3e-3, 0, 384, 12, 14, 1)
 
 
 @dataclass(frozen=True)
-class Situation:
+class Conditions:
     """The data and the machine."""
 
     work: Workload
@@ -66,7 +66,7 @@ class Situation:
     frozen: bool = False
 
     @property
-    def far(self) -> float:
+    def domain_shift(self) -> float:
         """From 0, for photos like those of the pretraining, to 1."""
         return min(max((self.novelty - 0.7) / 0.35, 0), 1) ** 2
 
@@ -95,12 +95,12 @@ class Recipe:
         own = {name: value for name, value in values.items() if self.blocks or name.startswith("data.")}
         return {"backbone.name": self.backbone.name} | own
 
-    def is_cached(self, given: Situation) -> bool:
+    def is_cached(self, given: Conditions) -> bool:
         net, held_out = self.backbone, given.work.val + given.work.test
         tokens = self.sample * net.tokens(self.train_size) + held_out * net.tokens(self.size)
         return 0 < self.blocks < net.depth and 2 * net.width * tokens <= given.token_bytes
 
-    def costs(self, given: Situation) -> Costs:
+    def costs(self, given: Conditions) -> Costs:
         """Estimated from the probe, to compare recipes by. The chosen one is then timed."""
         net, sizes, model = self.backbone, (self.train_size, self.size), 120 * self.backbone.seconds
         if self.blocks and not given.frozen:
@@ -119,44 +119,44 @@ class Recipe:
             return Costs(fixed[0], fixed[1], rest[0], rest[1], given.batch_size * trained, model)
         return Costs(0, 0, whole[0], whole[1], given.batch_size * (fixed[0] + trained), model)
 
-    def workload(self, given: Situation) -> Workload:
+    def workload(self, given: Conditions) -> Workload:
         return replace(given.work, train=self.sample, head_fit=head_fit_images(self.sample))
 
-    def seconds(self, given: Situation, steps: int) -> float:
+    def seconds(self, given: Conditions, steps: int) -> float:
         return self._preparation(given) + self.costs(given).total(self.workload(given), steps)
 
-    def steps_within(self, given: Situation, seconds: float) -> int:
+    def steps_within(self, given: Conditions, seconds: float) -> int:
         return self.costs(given).steps_within(self.workload(given), seconds - self._preparation(given))
 
-    def _preparation(self, given: Situation) -> float:
+    def _preparation(self, given: Conditions) -> float:
         """The seconds that the planner spends on timing this recipe, and on checking photos at its size."""
         return 300 * self.backbone.seconds + (0 if self.size == given.size else given.recheck)
 
-    def gain(self, given: Situation, steps: int) -> float:
+    def gain(self, given: Conditions, steps: int) -> float:
         """The MAP@R to expect, in points, up to a constant."""
-        far, net, seen = given.far, self.backbone, max(steps, 1) * given.batch_size
+        shift, net, seen = given.domain_shift, self.backbone, max(steps, 1) * given.batch_size
         plenty = math.sqrt(min(given.work.train / 2000, 1))
         # Twice the photos gain almost nothing on birds, 2 points on cars and 6 on people. Repeats gain less.
         doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)
         gain = net.score + 5.5 * min(given.novelty, 1.1) ** 1.3 * doublings
-        gain += 1.5 * far * math.log2(min(seen, 3000))  # a hundred steps leave much undone
+        gain += 1.5 * shift * math.log2(min(seen, 3000))  # a hundred steps leave much undone
         gain += 0.3 * math.log2(head_fit_images(self.sample))
         # Most of a larger size's gain comes from scoring at it, even where training was at three quarters.
         larger, shrunk = math.log2(self.size / PROBE_SIZE), math.log2(self.size / self.train_size)
-        slope = 11 - 4 * far if given.size_gain is None else given.size_gain
+        slope = 11 - 4 * shift if given.size_gain is None else given.size_gain
         gain += slope * (larger - 0.15 * shrunk - 0.35 * shrunk**2) - 3 * larger**2
-        gain -= 6 * far * (1 - plenty) * shrunk  # few photos cannot teach the network to bridge the sizes
+        gain -= 6 * shift * (1 - plenty) * shrunk  # few photos cannot teach the network to bridge the sizes
         gain -= 8 * min(math.log2(self.train_size / PROBE_SIZE), 0) ** 2  # too few patches
         if not self.blocks:
             return gain
-        gain += (1.5 + 2 * far) * math.log2(net.width)  # a wider network learns more than its probe shows
+        gain += (1.5 + 2 * shift) * math.log2(net.width)  # a wider network learns more than its probe shows
         # Twice the blocks gain a point on cars and on a few hundred groceries, and 6 on thousands of people.
-        gain += (0.8 + 5.7 * far * plenty) * math.log2(self.blocks - _LAST_BLOCK_SAVES)
-        gain += self.freeze_mlp * (1.4 * far - 0.9)
-        return gain - self.drop * plenty * (2.5 + 3 * far) * math.sqrt(3 * self.blocks / net.depth)
+        gain += (0.8 + 5.7 * shift * plenty) * math.log2(self.blocks - _LAST_BLOCK_SAVES)
+        gain += self.freeze_mlp * (1.4 * shift - 0.9)
+        return gain - self.drop * plenty * (2.5 + 3 * shift) * math.sqrt(3 * self.blocks / net.depth)
 
 
-def default_seconds(given: Situation) -> float:
+def default_seconds(given: Conditions) -> float:
     """The time of a run with no limit: half as much again as `backbone=dinov2_small` takes by default."""
     size, rows = given.fixed.get("data.image_size", given.size), given.work.train
     steps = min(max(8 * rows, 6400), 640_000) // given.batch_size if given.steps is None else given.steps
@@ -168,15 +168,17 @@ def head_fit_images(sample: int) -> int:
     return min(sample, max(384, min(sample // 4, 2048)))
 
 
-def learning_rate(recipe: Recipe, given: Situation, steps: int, batch_size: int) -> float:
+def learning_rate(recipe: Recipe, given: Conditions, steps: int, batch_size: int) -> float:
     """For AdamW on a transformer. Near the pretraining, a longer run must not move the weights further."""
     lr = (2e-5 + 8e-5 * min(given.novelty, 1.2) ** 1.5) * (1.7 if recipe.freeze_mlp else 1)
     lr *= (recipe.backbone.depth / 3 / recipe.blocks) ** 0.3 * (384 / recipe.backbone.width) ** 0.5
-    lr *= (min(batch_size, 128) / 32) ** 0.5 * min(150 / max(steps, 1), 1) ** (0.4 - 0.25 * given.far)
+    lr *= (min(batch_size, 128) / 32) ** 0.5 * min(150 / max(steps, 1), 1) ** (
+        0.4 - 0.25 * given.domain_shift
+    )
     return float(f"{lr:.2g}")
 
 
-def recipes(backbone: Candidate, given: Situation) -> Iterator[Recipe]:
+def recipes(backbone: Candidate, given: Conditions) -> Iterator[Recipe]:
     """All that keep what the user set."""
 
     def options(field: str, usual: Any, unset: Any = None) -> Any:
@@ -201,7 +203,7 @@ def recipes(backbone: Candidate, given: Situation) -> Iterator[Recipe]:
             yield Recipe(backbone, size, min(train_size, size), min(sample, rows), *saving)
 
 
-def best_recipe(candidates: list[Candidate], given: Situation, seconds: float) -> tuple[Recipe, int]:
+def best_recipe(candidates: list[Candidate], given: Conditions, seconds: float) -> tuple[Recipe, int]:
     """The recipe that gains most in `seconds`, and its steps. If none fits, the cheapest."""
     least = LEAST_STEPS if given.steps is None else given.steps
     fitting = []

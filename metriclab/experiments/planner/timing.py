@@ -14,7 +14,7 @@ from metriclab.experiments.planner.clock import timed
 from metriclab.experiments.planner.costs import Costs
 from metriclab.mining import Batch
 from metriclab.models.batches import Images, Inputs, Tokens, Vectors, batch_size_for, embed
-from metriclab.models.embedder import Embedder, LowerHalf
+from metriclab.models.embedder import Embedder, FrozenBlocks
 from metriclab.training.distributed import Rank
 
 _LIGHTNING = 1e-3  # seconds that the Trainer and its callbacks add to a step
@@ -27,7 +27,7 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
     resolved, data = experiment.resolved, experiment.data
     fixed: nn.Module | None = model.encoder if resolved.cache_features else None
     if resolved.cache_tokens and model.encoder:
-        fixed = LowerHalf(model.encoder)
+        fixed = FrozenBlocks(model.encoder)
     network = Embedder(None, model.head) if resolved.cache_features else model
     labels = encode(data.parts["train"].labels)[1]
     rows = sample_of(labels, 256 if rank.device.type != "cpu" else 16 if seconds < 2 else 48)

@@ -7,9 +7,9 @@ import pytest
 from metriclab.errors import InputError
 from metriclab.experiments.planner.clock import in_words, seconds_of
 from metriclab.experiments.planner.costs import Costs, Workload
-from metriclab.experiments.planner.recipes import REFERENCE, Situation, best_recipe, learning_rate
+from metriclab.experiments.planner.recipes import REFERENCE, Conditions, best_recipe, learning_rate
 
-GIVEN = Situation(Workload(4000, 800, 1000, validations=2), 140, (56, 84, 112, 140, 168, 224), 4e9, {})
+GIVEN = Conditions(Workload(4000, 800, 1000, validations=2), 140, (56, 84, 112, 140, 168, 224), 4e9, {})
 BASE = replace(REFERENCE, name="base", width=768, seconds=3.7 * REFERENCE.seconds, score=4)
 
 

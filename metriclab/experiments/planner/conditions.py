@@ -7,9 +7,9 @@ import psutil
 
 from metriclab.cache.folders import cache_dir
 from metriclab.experiments.dataset import Data
-from metriclab.experiments.features import MODEST_BYTES
+from metriclab.experiments.features import AUTO_CACHE_BYTES
 from metriclab.experiments.planner.costs import Workload
-from metriclab.experiments.planner.recipes import Situation
+from metriclab.experiments.planner.recipes import Conditions
 from metriclab.experiments.resolve import EPOCHS, size_unit
 from metriclab.experiments.settings import Settings
 from metriclab.runs.config import flatten
@@ -23,7 +23,7 @@ def workload_of(data: Data, settings: Settings, validations: int) -> Workload:
     return Workload(rows["train"], rows.get("val", 0), test, fitted, validations)
 
 
-def situation_of(settings: Settings, data: Data, names: set[str], checking: float | None) -> Situation:
+def conditions_of(settings: Settings, data: Data, names: set[str], checking: float | None) -> Conditions:
     """`names` are the open settings. `checking` is the time that the photos' check took, if time counts."""
     backbone, trainer, size = settings.backbone, settings.trainer, data.source.image_size
     assert backbone
@@ -37,7 +37,7 @@ def situation_of(settings: Settings, data: Data, names: set[str], checking: floa
     batch *= trainer.accumulate_grad_batches
     steps = None if "trainer.max_steps" in names else trainer.max_steps
     by_epochs = (trainer.max_epochs or EPOCHS) * work.train // batch
-    return Situation(
+    return Conditions(
         work,
         size,
         tuple(sorted({size, *range(2 * unit, min(backbone.input_config.size, 224) + 1, unit)})),
@@ -57,8 +57,9 @@ def _room_for_tokens(settings: Settings, may_grow: bool) -> float:
     if not (data.cache_tokens and data.cache_features) or data.has_own_augmentation:
         return 0
     if not may_grow:
-        return MODEST_BYTES
+        return AUTO_CACHE_BYTES
     # They are mapped from the disk, and are quick only while they stay in memory.
     return max(
-        MODEST_BYTES, min(shutil.disk_usage(cache_dir(held=False)).free, psutil.virtual_memory().total) / 2
+        AUTO_CACHE_BYTES,
+        min(shutil.disk_usage(cache_dir(held=False)).free, psutil.virtual_memory().total) / 2,
     )
