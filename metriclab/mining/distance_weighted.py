@@ -59,9 +59,9 @@ class DistanceWeightedMiner:
         squared = affine(negatives.similarity.detach(), -2, 2)
         eligible = squared.clone().lt_(self.max_distance**2).mul_(negatives.weight)
         squared.clamp_(self.cutoff**2, 4 - 1e-6)
-        log_odds = affine(eligible, MASK_VALUE, -MASK_VALUE)
-        log_odds.sub_(affine(squared, -0.25, 1).log_(), alpha=(dim - 3) / 2)
-        log_odds.sub_(squared.log_(), alpha=(dim - 2) / 2)
+        logits = affine(eligible, MASK_VALUE, -MASK_VALUE)
+        logits.sub_(affine(squared, -0.25, 1).log_(), alpha=(dim - 3) / 2)
+        logits.sub_(squared.log_(), alpha=(dim - 2) / 2)
         # Each anchor is normalised alone: one close pair must not underflow the weights of all the others.
-        drawn = negatives.weighted(eligible).draw(positives.weight.shape[1], log_odds.softmax(1))
+        drawn = negatives.weighted(eligible).draw(positives.weight.shape[1], logits.softmax(1))
         return ChosenTriplets(positives, drawn)

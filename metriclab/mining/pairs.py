@@ -5,7 +5,7 @@ from torch import Tensor
 
 from metriclab.mining.geometry import affine, distances
 
-# This stands for infinity where that would make a NaN. It is a power of two, so that MASK_VALUE − MASK_VALUE is exactly 0.
+# This stands for infinity where that would make a NaN. It is a power of two, so that it cancels exactly.
 MASK_VALUE = 2.0**100
 
 
@@ -117,18 +117,18 @@ class Pairs:
         weight, columns = self.weight.gather(1, slots), self.columns.gather(1, slots)
         return self.gathered(self.similarity, self._custom_distance, slots, weight, columns)
 
-    def draw(self, count: int, odds: Tensor | None = None) -> "Pairs":
+    def draw(self, count: int, probabilities: Tensor | None = None) -> "Pairs":
         """Sample each anchor's pairs with replacement, from torch's global generator.
 
         Args:
             count: The number of draws for each anchor.
-            odds: B × K unnormalised probabilities, which multiply the weights. Defaults to None, for the
+            probabilities: B × K, unnormalised, which multiply the weights. Defaults to None, for the
                 weights alone.
 
         Returns:
             Pairs in B × `count` slots, which are empty for an anchor that has nothing to draw.
         """
-        cumulative = (self.weight if odds is None else self.weight * odds).cumsum(1)
+        cumulative = (self.weight if probabilities is None else self.weight * probabilities).cumsum(1)
         total = cumulative[:, -1:]
         points = (
             1 - torch.rand(len(cumulative), count, dtype=cumulative.dtype, device=cumulative.device)

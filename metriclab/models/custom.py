@@ -55,11 +55,9 @@ class CustomBackbone(Backbone):
     @property
     def input_config(self) -> InputConfig:
         configs = (getattr(part, "pretrained_cfg", None) for part in self.body.modules())
-        config = next((config for config in configs if config), _IMAGENET)
-        size = config.get("input_size", [224])[-1]
-        return InputConfig(
-            size, min(config.get("crop_pct", 1.0), 1.0), "bicubic", config["mean"], config["std"]
-        )  # type: ignore[arg-type]
+        config: Any = next((config for config in configs if config), _IMAGENET)
+        size, crop = config.get("input_size", [224])[-1], min(config.get("crop_pct", 1.0), 1.0)
+        return InputConfig(size, crop, "bicubic", config["mean"], config["std"])
 
     @cached_property
     def from_scratch(self) -> bool:

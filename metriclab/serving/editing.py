@@ -67,8 +67,8 @@ def embed_labelled(model: Model, queries: Any) -> HeldOut:
 def require_enough(labels: Iterable[str], queries: HeldOut) -> None:
     if len(queries.labels) < MIN_IMPOSTORS:
         raise InputError(
-            f"Calibration needs {MIN_IMPOSTORS} or more labelled queries, and there are {len(queries.labels)}. "
-            "Put them in class folders, or list them in a CSV."
+            f"Calibration needs {MIN_IMPOSTORS} or more labelled queries, and there are "
+            f"{len(queries.labels)}. Put them in class folders, or list them in a CSV."
         )
     if (known := set(labels)).isdisjoint(queries.labels.tolist()):
         raise InputError(
