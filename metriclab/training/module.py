@@ -1,7 +1,7 @@
 """The Lightning module: embed, mine, loss."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.checkpoint import checkpoint
 
 from metriclab.errors import InputError
 from metriclab.evaluation import Evaluator
@@ -21,6 +20,7 @@ from metriclab.mining.geometry import at_least_float32
 from metriclab.range_checks import require_count, require_positive
 from metriclab.training.distributed import Rank
 from metriclab.training.evaluation_loop import HeldOutEmbeddings
+from metriclab.training.gradient_cache import embed_in_chunks
 from metriclab.training.loader import BatchStream
 from metriclab.training.steps import ends_step, is_logged
 
@@ -132,8 +132,7 @@ class MetricModule(LightningModule):
         if not (self.chunk_size and torch.is_grad_enabled()):
             return self.model(inputs)
         require_frozen_batch_norm(self.model)
-        chunks = _chunks(inputs, self.chunk_size)
-        return torch.cat([checkpoint(self.model, chunk, use_reentrant=False) for chunk in chunks])
+        return embed_in_chunks(self.model, inputs, self.chunk_size)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Embed a batch and compute its loss. Override it for a custom step.
@@ -326,15 +325,6 @@ def _drop_signatures(module: MetricModule, state: dict[str, Any], prefix: str, *
             del state[key]
         for key in [key for key in state if key.startswith(main)]:
             state[f"{prefix}loss.{key.removeprefix(main)}"] = state.pop(key)
-
-
-def _chunks(inputs: Any, size: int) -> list[Any]:
-    """A batch in parts. It is a tensor or a list of texts, or a list or dictionary of those."""
-    if isinstance(inputs, Mapping):
-        return [dict(zip(inputs, part, strict=True)) for part in _chunks(list(inputs.values()), size)]
-    if isinstance(inputs, Tensor) or isinstance(inputs[0], str):
-        return [inputs[start : start + size] for start in range(0, len(inputs), size)]
-    return [list(part) for part in zip(*(_chunks(column, size) for column in inputs), strict=True)]
 
 
 def require_frozen_batch_norm(model: nn.Module) -> None:

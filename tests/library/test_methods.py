@@ -139,6 +139,29 @@ def test_chunks_take_inputs_of_many_parts():
     assert_same(run(5), run(None), 1e-5)
 
 
+def test_chunks_take_texts_and_leave_unused_weights_and_the_generator_alone():
+    class Texts(nn.Linear):
+        def forward(self, texts):
+            return nn.functional.dropout(
+                super().forward(torch.tensor([[float(len(text))] for text in texts]))
+            )
+
+    model = Texts(1, 4)
+    model.unused = nn.Parameter(torch.ones(1))
+    embeddings = MetricModule(model, loss_named("SupConLoss"), chunk_size=2)(["a", "bb", "ccc"])
+    torch.rand(1)
+    state = torch.get_rng_state()
+    embeddings.sum().backward()
+    assert torch.equal(model.bias.grad, 2.0 * (embeddings != 0).sum(0))
+    assert model.unused.grad is None and torch.equal(torch.get_rng_state(), state)
+
+
+def test_chunks_give_inputs_their_gradient():
+    model, inputs = nn.Linear(3, 2), torch.randn(5, 3, requires_grad=True)
+    MetricModule(model, loss_named("SupConLoss"), chunk_size=2)(inputs).sum().backward()
+    torch.testing.assert_close(inputs.grad, model.weight.sum(0).expand(5, 3))
+
+
 def test_chunks_refuse_batch_statistics():
     for norm in nn.BatchNorm1d(32), nn.BatchNorm1d(32, track_running_stats=False).eval():
         with pytest.raises(InputError, match="BatchNorm that learns"):

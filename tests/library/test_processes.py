@@ -43,6 +43,12 @@ def train(devices, *middle, data=None, trainer=None, **options):
     return {"weights": module.state_dict(), "rows": rows, "scores": module.scores}
 
 
+def chunks_with_a_search(devices):
+    torch.manual_seed(0)
+    strategy = "ddp_find_unused_parameters_true" if devices > 1 else "auto"
+    return train(devices, Spare(), chunk_size=3, trainer={"strategy": strategy})
+
+
 def loaders_alone(devices):
     module, data = module_of(optimizer=SGD), data_of()
     trainer_of(devices=devices).fit(module, data.train_dataloader(), DataLoader(FIVE, 2))
@@ -77,6 +83,10 @@ CASES = {
     "memory": partial(train, memory=24, data={"num_workers": 1}),
     "chunks": partial(train, chunk_size=3, trainer={"accumulate_grad_batches": 2}),
     "chunks with proxies": partial(train, chunk_size=3, loss="ProxyAnchorLoss", loss_lr=0.01),
+    "chunks and unused weights": lambda devices: (
+        torch.manual_seed(0) and train(devices, Spare(), chunk_size=3)
+    ),
+    "chunks and a search for unused weights": chunks_with_a_search,
     "two views": partial(train, kind=TwoViews),
     "loaders alone": loaders_alone,
     "resumed": resumed,
