@@ -28,6 +28,8 @@ def cut_short(words):
     extra = ["trainer.max_steps=2", "batch_size=16", "trainer.accelerator=cpu"]
     if "data.root" not in named:
         extra += ["data.classes=30", "data.per_class=6"]
+    elif named.get("backbone") == "dinov2_small":  # with random weights, it gives all images one embedding
+        extra += ["data.image_size=28"]
     elif "backbone" in named or named.get("experiment") in config_groups()["experiment"]:
         extra += ["backbone.pretrained=false", "data.image_size=28"]
     else:
