@@ -147,7 +147,10 @@ def _drop_replaced(settings: Config, overrides: Sequence[str], composed: Callabl
     typed = {key_of(item): item for item in overrides}
     if "experiment" not in typed:
         return
-    recipe = composed([typed["experiment"]])
+    try:
+        recipe = composed([typed["experiment"]])
+    except InputError:  # it leaves a choice to the user, with `???`, so it has no parts to compare with
+        return
     choices = dict(recipe.hydra.runtime.choices)
     if choices.get("miner") == "auto":
         choices["miner"] = default_miner(_plain(recipe.get("loss"))) or "none"

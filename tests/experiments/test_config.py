@@ -141,6 +141,14 @@ def test_a_recipes_settings_for_its_default_miner_go_with_that_miner(choice, tmp
     assert "epsilon" not in (compose_config(["experiment=mine", choice], tmp_path).get("miner") or {})
 
 
+def test_a_recipe_may_leave_a_choice_to_the_user(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    recipe = "# @package _global_\ndefaults:\n  - override /loss: ???\nseed: 3\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(recipe)
+    config = compose_config(["experiment=mine", "loss=arcface"], tmp_path)
+    assert (config["choices"]["loss"], config["seed"]) == ("arcface", 3)
+
+
 def test_the_early_check_accepts_parts_and_any_path():
     config = compose_config(["run_dir=my_target_1"])
     config["data"]["transform"] = {"_target_": "not.imported.Yet"}
