@@ -63,6 +63,11 @@ def require_run(given: str | Path, hint: str = "") -> Path:
     raise InputError(f"{given} is not a run. Give {advice}. {hint}".strip())
 
 
+def enclosing_sweep(run: Path) -> Path | None:
+    """The folder of the sweep or study that `run` lies in, if any."""
+    return next((folder for folder in run.absolute().parents if (folder / "sweep.json").is_file()), None)
+
+
 def require_model(given: str | Path) -> None:
     """Refuse what is not a finished run, a backbone's name, or a file that may be an index."""
     if is_backbone(given):

@@ -1,5 +1,5 @@
 # What all image data sets share.
-image_size: auto  # what the backbone expects, up to 224, but no more than the photos have
+image_size: auto  # what the backbone expects, up to 224, or smaller photos' own size, rounded up
 train_images: null  # train on a sample of so many, spread over the classes
 train_size: null  # the most px for training images, since smaller ones make a step cheaper
 resize: squash  # the whole picture; or crop, for the centre square that the weights were tested on

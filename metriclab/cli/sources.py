@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -71,9 +70,9 @@ class Source:
         root, settings = root or self.root, self.settings
         kind = self.kind or kind_of(Path(str(root)).expanduser())
         if own := "_target_" in settings:
-            from metriclab.experiments.components import locate
+            from metriclab.experiments.components import add_import_paths, locate
 
-            sys.path += [str(folder.resolve()) for folder in (self.config_dir, Path()) if folder]
+            add_import_paths(self.config_dir)
             reader = locate(settings, "data")
         else:
             reader = READERS[kind]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from hydra.utils import instantiate
@@ -92,6 +93,12 @@ def signature_of(target: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
     with suppress(NameError, TypeError):  # annotations that only a type checker can resolve
         hints = get_type_hints(target.__init__ if inspect.isclass(target) else target)
     return dict(inspect.signature(target).parameters), hints
+
+
+def add_import_paths(config_dir: str | Path | None) -> None:
+    """Let a `_target_` name the user's own classes. Their folders go last, so as to shadow nothing."""
+    folders = [str(Path(folder).resolve()) for folder in (config_dir, Path.cwd()) if folder]
+    sys.path.extend(folder for folder in folders if folder not in sys.path)
 
 
 def locate(node: Config, where: str) -> Any:

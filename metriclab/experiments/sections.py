@@ -30,8 +30,11 @@ class RunSettings:
     score_test: bool
     init_from: str | None
     run_dir: str | None
+    time_limit: Any = None
 
     def __post_init__(self) -> None:
+        if self.time_limit is not None:
+            seconds_of(self.time_limit)
         for name, least in {"seed": 0, "batch_size": 2, "per_class": 1, "memory": 0, "chunk_size": 1}.items():
             if (value := getattr(self, name)) is not None and not least <= value < 2**32:
                 raise InputError(f"{name} must be from {least} to 2³² − 1, not {value}.")
@@ -140,5 +143,3 @@ def check_plain_values(config: Config) -> None:
         if isinstance(node := config[name] if name else config, dict):
             parts = {key for key, value in node.items() if name and "'_target_'" in repr(value)}
             take(kind, {key: value for key, value in node.items() if key not in parts}, name)
-    if config.get("time_limit") is not None:
-        seconds_of(config["time_limit"])

@@ -1,10 +1,8 @@
 """A config as typed settings. Making them checks every name, before any data is read."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from pytorch_lightning import Trainer
@@ -12,10 +10,9 @@ from torch import nn
 
 from metriclab.errors import InputError, unknown
 from metriclab.evaluation import Evaluator
-from metriclab.experiments.components import build, check, locate, signature_of, take
+from metriclab.experiments.components import add_import_paths, build, check, locate, signature_of, take
 from metriclab.experiments.config import PairingError
 from metriclab.experiments.overrides import key_of
-from metriclab.experiments.planner.clock import seconds_of
 from metriclab.experiments.sections import DataSettings, OptimizerSettings, RunSettings, TrainerSettings
 from metriclab.models.backbone import Backbone
 from metriclab.models.custom import OPTIONS, CustomBackbone
@@ -49,16 +46,11 @@ class Settings:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        # Where the user's own classes may lie. They go last, so as to shadow nothing.
-        sys.path.extend(
-            path for path in (config["config_dir"], str(Path.cwd())) if path and path not in sys.path
-        )
+        add_import_paths(config["config_dir"])
         run, _ = take(RunSettings, config, "")
         data, reader = take(DataSettings, config["data"], "data")
         if data.transform and "augmentation" not in config["data"]:  # not photos of ours, so the reader's own
             data, reader = replace(data, transform=None), reader | {"transform": config["data"]["transform"]}
-        if config.get("time_limit") is not None:
-            seconds_of(config["time_limit"])
         trainer, arguments = _trainer(config["trainer"])
         if run.batch_size % trainer.processes:
             raise InputError(f"{trainer.processes} devices cannot share batch_size={run.batch_size} evenly.")

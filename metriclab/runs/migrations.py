@@ -13,6 +13,7 @@ import numpy as np
 from metriclab.data.duplicates import component_ids, first_occurrences, hashes
 from metriclab.data.holdout import HoldOut, Trained, fold_bounds, group_names
 from metriclab.data.samples import Samples, encode
+from metriclab.paths import enclosing_sweep
 from metriclab.runs.config import Config, flatten, hyperparameters
 
 # What runs of format 1 did, and new runs no longer do by default. A job added to their sweep does the same.
@@ -142,7 +143,7 @@ def migrated_metrics(metrics: dict[str, Any], config: dict[str, Any]) -> dict[st
 
 def keeps_format1_split(run: Path) -> bool:
     """Whether `run`, or any run of the sweep or study that it lies in, began without a `split.json`."""
-    sweep = next((folder for folder in run.absolute().parents if (folder / "sweep.json").is_file()), None)
+    sweep = enclosing_sweep(run)
     configs = sweep.rglob("config.yaml") if sweep else run.glob("config.yaml")
     return any(c.with_name("run.json").is_file() and not c.with_name("split.json").is_file() for c in configs)
 

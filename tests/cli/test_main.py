@@ -36,6 +36,8 @@ MISTAKES = {
     "train trainer.max_steps=-1": "trainer.max_steps must be 0 or more",
     "train data.val_fraction=half": "data.val_fraction must be a valid number",
     "train optimizer.lr=fast": "optimizer.lr must be a valid number",
+    "train -m seed=0,1 batch_size=big": "batch_size must be a valid integer",
+    "tune 'loss.margin=interval(0,1)' per_class=many": "per_class must be a valid integer",
     "train time_limit=soon": "time_limit must be a length of time",
     "evaluate a.npz --gallery photos": "photos is a folder",
     "embed runs photos -o a.npz": "such as runs/shop",

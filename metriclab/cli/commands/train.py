@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     began = clock.now()  # a time limit covers the imports too
     from metriclab.experiments.config import compose_config
-    from metriclab.experiments.sweeps.planning import defines_sweep, plan
+    from metriclab.experiments.sweeps.planning import check_first_job, defines_sweep, plan
 
     require_typed_paths(args)
     given = args.overrides, args.config_dir, args.config_name
@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
         if args.cfg:
             print_configs(plan(*given, lambda job, draft: draft.resolve()), args)
         else:
+            check_first_job(*given)
             from metriclab.experiments.sweeps.grid import run_sweep
 
             print_outcome(run_sweep(*given))

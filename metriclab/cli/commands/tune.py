@@ -23,14 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_typed_paths(args)
-
-    from metriclab.experiments.tuning.methods import plan_methods, run_tuning
+    from metriclab.experiments.sweeps.planning import check_first_job
     from metriclab.experiments.tuning.spaces import split_ranges
+
+    require_typed_paths(args)
+    overrides, ranges = split_ranges(args.overrides, args.multirun)
+    check_first_job(overrides, args.config_dir, "tune")
+    from metriclab.experiments.tuning.methods import plan_methods, run_tuning
     from metriclab.experiments.tuning.trials import as_words
 
     if args.cfg:
-        print_configs(plan_methods(*split_ranges(args.overrides, args.multirun), args.config_dir), args)
+        print_configs(plan_methods(overrides, ranges, args.config_dir), args)
         return 0
 
     outcome, winners = run_tuning(args.overrides, args.config_dir, args.multirun)

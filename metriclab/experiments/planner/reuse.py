@@ -16,6 +16,7 @@ from metriclab.experiments.planner.clock import Clock, seconds_of
 from metriclab.experiments.planner.plan import Planner
 from metriclab.experiments.planner.settings import Plan, open_settings, planned_in
 from metriclab.experiments.settings import DEFAULT_BACKBONE
+from metriclab.paths import enclosing_sweep
 from metriclab.runs.config import Config, flatten, hyperparameters
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.runs.migrations import keeps_format1_split
@@ -109,8 +110,7 @@ def _keys(config: Config) -> tuple[str, str]:
 @contextmanager
 def _shared(run: Path | None) -> Iterator[dict[str, Any]]:
     """The choices of the sweep that `run` lies in, if any. Other jobs wait while one plans."""
-    folders = run.absolute().parents if run else ()
-    if not (sweep := next((folder for folder in folders if (folder / "sweep.json").is_file()), None)):
+    if not (run and (sweep := enclosing_sweep(run))):
         yield {}
         return
     path = sweep / "plans.json"

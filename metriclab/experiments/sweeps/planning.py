@@ -17,6 +17,7 @@ from metriclab.errors import InputError
 from metriclab.experiments.code import with_code
 from metriclab.experiments.config import Draft, PairingError, compose_draft, compose_hydra
 from metriclab.experiments.overrides import grid, key_of, values_of
+from metriclab.experiments.sections import check_plain_values
 
 _HYDRA_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.mode", "hydra.sweeper.params", "hydra.job.env_set")
 
@@ -99,6 +100,16 @@ def plan(
     if not any(job.draft for job in jobs):
         raise InputError(f"No job of this sweep can run. {jobs[0].reason}")
     return jobs
+
+
+def check_first_job(overrides: Sequence[str], config_dir: Path | None, name: str) -> None:
+    """Refuse a wrong plain value before torch loads. `plan` reports other mistakes, with their job."""
+    try:
+        typed = _points(overrides, config_dir, name)[0]
+        config = _draft(typed, partial(compose_draft, config_dir=config_dir, name=name)).resolve()
+    except InputError:
+        return
+    check_plain_values(config)
 
 
 def folder_name(overrides: Sequence[str]) -> str:
