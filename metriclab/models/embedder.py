@@ -67,7 +67,7 @@ class Encoder(nn.Module):
             and not torch.is_autocast_enabled("cpu")
         ):
             self._fast_convolutions = fast_convolutions_for(
-                self.network, images[:1], len(images), images.dtype
+                self.network, images[:1], len(images), images.dtype, training=True
             )
         with (
             self._fast_convolutions if trains and self._fast_convolutions and images.is_cpu else nullcontext()

@@ -36,22 +36,23 @@ class _Plan:
 class FastConvolutions(TorchFunctionMode):
     """Inside `with`, BatchNorms are folded into their convolutions, and 3 × 3 ones go by Winograd's method.
 
-    For a network in evaluation mode, it is good for as long as the weights stay as they are, and threads may
-    share it. For one in training mode it passes gradients, and folds only the BatchNorms that are frozen.
+    For inference, it is good for as long as the weights stay as they are, and threads may share it. For
+    `training` it passes gradients, and folds only the BatchNorms that are frozen.
     """
 
-    def __init__(self, network: nn.Module, example: Tensor) -> None:
+    def __init__(self, network: nn.Module, example: Tensor, training: bool = False) -> None:
         super().__init__()
         self._plans: dict[Tensor, _Plan] = {}  # keyed by the convolution's weight
         self._ready: dict[Tensor, tuple[Tensor, Tensor | None]] = {}  # weights, folded and transformed
         self._folded: set[Tensor] = set()  # the running means of the BatchNorms to skip
-        training = network.training
         norms = (part for part in network.modules() if isinstance(part, nn.BatchNorm2d))
         fixed = {norm.running_mean for norm in norms if not training or _is_frozen(norm)}
         with torch.no_grad():
+            modes = {part: part.training for part in network.modules()}
             with _Trace() as trace:
                 network.eval()(example)
-            network.train(training)
+            for part, mode in modes.items():  # `train` would thaw the frozen layers
+                part.training = mode
             for output, (images, weight, bias, *options) in trace.convolutions.items():
                 if trace.calls[weight] == 1:
                     tile = (
@@ -91,14 +92,14 @@ class FastConvolutions(TorchFunctionMode):
 
 
 def fast_convolutions_for(
-    network: nn.Module, example: Tensor, count: int, dtype: torch.dtype
+    network: nn.Module, example: Tensor, count: int, dtype: torch.dtype, training: bool = False
 ) -> AbstractContextManager:
     """`FastConvolutions` if it applies, and if `count` inputs like `example` (a batch of one) repay it."""
     keep_small_blocks()
     if not example.is_cpu or dtype != torch.float32 or example.ndim != 4:
         return nullcontext()
-    least = _TRAINING_PIXELS if network.training else _INFERENCE_PIXELS
-    return FastConvolutions(network, example) if count * example[0, 0].numel() >= least else nullcontext()
+    repays = count * example[0, 0].numel() >= (_TRAINING_PIXELS if training else _INFERENCE_PIXELS)
+    return FastConvolutions(network, example, training) if repays else nullcontext()
 
 
 def _is_frozen(norm: nn.Module) -> bool:

@@ -91,7 +91,7 @@ def test_training_gives_the_same_as_the_weights_change(frozen):
     plain = with_statistics(plain).train()
     norms = [part for part in plain.modules() if isinstance(part, nn.BatchNorm2d)]
     quick, images = deepcopy(plain), torch.rand(4, 3, 64, 64)
-    fast = FastConvolutions(quick, images[:1])
+    fast = FastConvolutions(quick, images[:1], training=True)
     assert len(fast._folded) == len(norms) * frozen
     for network, context in (plain, nullcontext()), (quick, fast):
         optimizer = torch.optim.SGD(network.parameters(), 0.01)
@@ -105,6 +105,28 @@ def test_training_gives_the_same_as_the_weights_change(frozen):
     for found, expected in zip(quick.parameters(), plain.parameters(), strict=True):
         if expected.requires_grad:  # a ReLU within rounding of 0 may fall either way
             assert (found.grad - expected.grad).norm() < 0.01 * expected.grad.norm()
+
+
+@pytest.mark.parametrize("blocks", [None, 1])
+@pytest.mark.parametrize("name", ["resnet10t", "resnetv2_18", "test_vit"])
+def test_an_encoder_trains_the_same_layers_in_the_same_modes(name, blocks, monkeypatch):
+    def step(least_pixels):
+        for limit in ("_TRAINING_PIXELS", "_INFERENCE_PIXELS"):
+            monkeypatch.setattr(f"metriclab.models.fast_convolutions.{limit}", least_pixels)
+        torch.manual_seed(0)
+        backbone = Backbone("timm", name, pretrained=False)
+        backbone.freeze(encoder := backbone.encoder("native", 64, "squash"), blocks, 0, True)
+        with_statistics(encoder).train()(torch.rand(4, 3, 64, 64)).pow(3).mean().backward()
+        gradients = {
+            name: weight.grad for name, weight in encoder.named_parameters() if weight.grad is not None
+        }
+        return gradients, [part.training for part in encoder.modules()], dict(encoder.named_buffers())
+
+    (gradients, modes, buffers), expected = step(0), step(np.inf)
+    assert gradients.keys() == expected[0].keys() and modes == expected[1]
+    torch.testing.assert_close(buffers, expected[2], atol=0, rtol=0)
+    for key, gradient in expected[0].items():
+        assert (gradients[key] - gradient).norm() <= 0.01 * gradient.norm()
 
 
 class Wired(nn.Module):
