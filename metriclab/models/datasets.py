@@ -25,7 +25,8 @@ class Labelled(Dataset):
         groups: np.ndarray | None = None,
         cameras: np.ndarray | None = None,
     ) -> None:
-        self.inputs, self.labels, self.groups, self.cameras = inputs, encode(labels)[1], groups, cameras
+        self.inputs, self.groups, self.cameras = inputs, groups, cameras
+        self.classes, self.labels = encode(labels)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -76,7 +77,7 @@ def labels_of(dataset: Any) -> np.ndarray:
         labels = labels[rows]
     else:
         with generators_restored():
-            labels = np.asarray([_require_pair(dataset[row])[1] for row in range(len(dataset))])
+            labels = np.asarray([_on_cpu(_require_pair(dataset[row])[1]) for row in range(len(dataset))])
     if labels.shape[1:] not in ((), (1,)):
         raise InputError(f"Each row needs one label, and these have shape {labels.shape[1:]}.")
     for row, label in enumerate(labels.ravel().tolist() if labels.dtype.kind in "fO" else ()):
@@ -92,7 +93,7 @@ def groups_of(dataset: Any, name: str = "groups") -> np.ndarray | None:
         return None if groups is None else groups[np.asarray(dataset.indices)]
     if groups is not None and np.shape(groups) != (len(dataset),):
         raise InputError(f"The data set's {name} need one entry for each of its {len(dataset):,} rows.")
-    return None if groups is None else np.asarray(groups)
+    return None if groups is None else np.asarray(_on_cpu(groups))
 
 
 def _unwrap_subsets(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -105,11 +106,15 @@ def _unwrap_subsets(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
 def _listed_labels(dataset: Any) -> np.ndarray | None:
     if type(dataset) is TensorDataset:
         return _require_pair(dataset.tensors)[1].cpu().numpy()
-    labels = np.asarray(getattr(dataset, "targets", getattr(dataset, "labels", None)))
+    labels = np.asarray(_on_cpu(getattr(dataset, "targets", getattr(dataset, "labels", None))))
     if labels.shape not in ((len(dataset),), (len(dataset), 1)):
         return None
     relabel = getattr(dataset, "target_transform", None)
     return np.asarray([relabel(label) for label in labels.tolist()]) if relabel else labels
+
+
+def _on_cpu(values: Any) -> Any:
+    return values.cpu() if isinstance(values, Tensor) else values
 
 
 def _require_pair(item: Any) -> Sequence[Any]:

@@ -15,7 +15,7 @@ from metriclab.models.datasets import Items, Labelled, groups_of, labels_of
 from metriclab.range_checks import require_count
 from metriclab.samplers.class_balanced import ClassBalancedSampler
 from metriclab.training.distributed import Rank
-from metriclab.training.loader import BatchStream, Sampler, worker_options
+from metriclab.training.loader import BatchStream, ForkSafeLoader, Sampler, worker_options
 
 
 class MetricDataModule(LightningDataModule):
@@ -155,8 +155,10 @@ class MetricDataModule(LightningDataModule):
         if part not in self._held_out:
             self._held_out[part] = self._numbered(getattr(self, part))
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        options = worker_options(self.num_workers, device, batch_size=self.eval_batch_size)
-        return DataLoader(self._held_out[part], collate_fn=Labelled.collate, **options)
+        # Other inputs are in memory or are decoded in threads. Workers would start anew for each validation.
+        workers = self.num_workers * isinstance(self._held_out[part].inputs, Items)
+        options = worker_options(workers, device, batch_size=self.eval_batch_size)
+        return ForkSafeLoader(self._held_out[part], collate_fn=Labelled.collate, **options)
 
     def _numbered(self, dataset: Dataset) -> Labelled:
         """A class of the training set keeps its number, and the others follow."""
@@ -164,8 +166,9 @@ class MetricDataModule(LightningDataModule):
             return dataset
         labels = labels_of(dataset)
         numbers = {label: number for number, label in enumerate(self.classes.tolist())}
-        numbered = Labelled(Items(dataset), labels, groups_of(dataset))
+        numbered = Labelled(Items(dataset), labels, groups_of(dataset), groups_of(dataset, "cameras"))
         numbered.labels = np.array([numbers.setdefault(label, len(numbers)) for label in labels.tolist()])
+        numbered.classes = np.array(list(numbers))
         return numbered
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from metriclab.errors import InputError
 from metriclab.mining.distance import Distance
-from metriclab.models.datasets import groups_of
+from metriclab.models.datasets import Labelled, groups_of
 from metriclab.training.distributed import Rank
 from metriclab.training.health import require_healthy
 
@@ -59,6 +59,8 @@ class HeldOutEmbeddings:
                         f"A data set with {name} is scored in order. Leave out shuffle and sampler."
                     )
                 columns[name] = ids[: len(labels)]
+        if "cameras" in columns and isinstance(loader.dataset, Labelled):
+            labels = loader.dataset.classes[labels].tolist()  # junk and distractors are known by their names
         between = distance and on_arrays(distance, rank.device)
         return rank.on_rank_zero(lambda: evaluate(embeddings, labels, distance=between, **columns))
 

@@ -145,12 +145,7 @@ class BatchStream:
         if not self.workers:
             return map(loadable.__getitem__, requests)
         options = worker_options(pieces, self.rank.device, prefetch_factor=max(1, self.lag - 1))
-        loader = DataLoader(loadable, None, sampler=requests, **options)
-        gc.freeze()  # a forked worker would abort on collecting an earlier run's CUDA tensors
-        try:
-            return iter(loader)
-        finally:
-            gc.unfreeze()
+        return iter(ForkSafeLoader(loadable, None, sampler=requests, **options))
 
     def _requests(self, start: int, pieces: int) -> Iterator[Request | None]:
         for number in count(start):
@@ -160,6 +155,17 @@ class BatchStream:
             for slots in np.arange(lines.size).reshape(lines.shape)[:, self.rank.shard(lines.shape[1])]:
                 for piece in np.array_split(slots, min(pieces, len(slots))) if pieces > 1 else [slots]:
                     yield lines.ravel()[piece], [(self.seed, number, slot, 1) for slot in piece.tolist()]
+
+
+class ForkSafeLoader(DataLoader):
+    """Hides this process's garbage from the workers, which would abort on collecting a CUDA tensor."""
+
+    def __iter__(self) -> Any:
+        gc.freeze()
+        try:
+            return super().__iter__()
+        finally:
+            gc.unfreeze()
 
 
 def worker_options(workers: int, device: torch.device, **others: Any) -> dict[str, Any]:

@@ -78,6 +78,17 @@ def test_rows_of_a_group_never_match_even_in_a_subset():
         trainer_of().test(module, DataLoader(doubled, 7, shuffle=True))
 
 
+def test_cameras_and_junk_count_in_validation_and_test():
+    inputs, labels = INPUTS.repeat(2, 1), LABELS.repeat(2) - 1
+    doubled, module = TensorDataset(inputs, labels), module_of()
+    doubled.cameras = [row % 3 for row in range(96)] * 2
+    expected = metriclab.evaluate(module(inputs), labels, cameras=doubled.cameras)
+    assert expected["recall@1"] < 0.9 and expected["skipped"]
+    for source in data_of(val=doubled, test=doubled), DataLoader(doubled, 7):
+        assert trainer_of().validate(module, source)[0]["val/map@r"] == pytest.approx(expected["map@r"])
+        assert trainer_of().test(module, source)[0]["test/map"] == pytest.approx(expected["map"])
+
+
 @pytest.mark.parametrize(
     ("train", "message"),
     [
