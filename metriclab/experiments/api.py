@@ -1,7 +1,8 @@
 """`metriclab.train`."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -99,13 +100,28 @@ def train(
             config[group], config["choices"][group] = value, getattr(value, "__name__", type(value).__name__)
     if options:
         config["backbone"] = {"network": networks["backbone"], **options}
-    run = run_experiment(config, callbacks=callbacks)
+    with _from_the_cpu(objects.values()):
+        run = run_experiment(config, callbacks=callbacks)
     weights = load_file(run.path / "model.safetensors") if networks else {}
     for name, network in networks.items():  # other processes, or an earlier call, may have done the training
         place = _PLACES[name]
         own = {key.removeprefix(place): weights[key] for key in weights if key.startswith(place)}
         network.load_state_dict(own, strict=False)
     return run
+
+
+@contextmanager
+def _from_the_cpu(parts: Iterable[Any]) -> Iterator[None]:
+    """A run builds its model on the CPU and then moves it. The user's modules end where they began."""
+    modules = [part for part in parts if isinstance(part, nn.Module)]
+    devices = {part: value.device for part in modules for value in (*part.buffers(), *part.parameters())}
+    try:
+        for part in devices:
+            part.cpu()
+        yield
+    finally:
+        for part, device in devices.items():
+            part.to(device)
 
 
 def _data_settings(data: Any, choices: Sequence[str]) -> dict[str, Any]:

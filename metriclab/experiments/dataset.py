@@ -141,7 +141,7 @@ def _from_datasets(found: Any, settings: Settings) -> Source:
     probe = Items(whole).load(np.linspace(0, len(rows) - 1, 16).astype(int))
     if not isinstance(probe, torch.Tensor):
         raise InputError("A run needs one tensor as each input. For more, use your own Trainer.")
-    digests = np.strings.add(f"{hashes([probe.double().numpy().round(3).tobytes()])[0]}-", rows)
+    digests = np.strings.add(f"{hashes([probe.cpu().double().numpy().round(3).tobytes()])[0]}-", rows)
 
     def column(name: str) -> np.ndarray:
         each = zip((groups_of(part, name) for part in parts.values()), sizes, strict=True)

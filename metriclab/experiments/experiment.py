@@ -95,7 +95,7 @@ def _encoder(settings: Settings, data: Data, download: bool) -> tuple[Encoder | 
     if backbone and size:
         encoder = backbone.encoder(pooling, size, settings.data.resize, download, settings.data.revision)
         return encoder, data.inputs(samples, encoder.spec.preprocessing).load(rows)
-    example = data.inputs(samples).load(rows)
+    example = data.inputs(samples).load(rows).cpu()
     if example.ndim != (2 if backbone is None else 4 if backbone.takes_images else example.ndim):
         need = "a backbone that takes them" if example.ndim > 2 else "backbone=none, or one of your own"
         raise InputError(f"The data set's inputs have shape {tuple(example.shape[1:])}, and need {need}.")

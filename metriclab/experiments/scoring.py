@@ -118,4 +118,6 @@ class Scorer:
     def _options(self, own_distance: bool) -> dict[str, Any]:
         """The baseline's features are compared by the evaluator's metric: they know no other distance."""
         distance = self.distance if own_distance else None
+        if isinstance(distance, nn.Module):
+            distance.to(self.rank.device)
         return {"distance": on_arrays(distance, self.rank.device)} if distance else {}

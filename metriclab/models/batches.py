@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from threading import RLock
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from metriclab.models.seeding import generators_restored, seed_generators
 
 # On a CPU, batches this small keep the activations in cache.
 _BATCH_PIXELS, _BATCH_TOKENS = 6 * 224**2, 1536
+_CUDNN_SETTINGS = RLock()  # they hold for the whole process
 
 
 class Inputs(Protocol):
@@ -117,11 +119,12 @@ def infer(network: nn.Module, batch: Tensor, dtype: torch.dtype) -> Tensor:
 def _without_tf32() -> Iterator[None]:
     """Keep CUDA's float32 convolutions from rounding to TF32. `cudnn.flags` would reset other settings."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
+    with _CUDNN_SETTINGS:
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        try:
+            yield
+        finally:
+            convolutions.fp32_precision = before
 
 
 @contextmanager

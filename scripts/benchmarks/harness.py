@@ -1,6 +1,7 @@
 """Runs the sides of a comparison in turns, and keeps their times, peak memory and answers. Needs Linux."""
 
 import ctypes
+import gc
 import json
 import subprocess
 import sys
@@ -80,6 +81,8 @@ class Bench:
         A turn lasts one call or 40 ms. A side that has used `limit` seconds gets no further turn.
         """
         sides = [ours, *peers.values()]
+        for side in sides if self.device == "cuda" and turns > 1 else ():
+            side()  # a GPU's first call mostly loads its kernels
         results = [self._with_memory(side) for side in sides]
         try:
             remarks = [check(results[0].answer, peer.answer) if check else "" for peer in results[1:]]
@@ -111,6 +114,7 @@ class Bench:
 
     def _with_memory(self, side: Side) -> Timed:
         if self.device == "cuda":
+            gc.collect()  # an earlier side's tensors would count, and abort a forked worker
             cuda = sys.modules["torch"].cuda
             cuda.reset_peak_memory_stats()
             peak = cuda.max_memory_allocated

@@ -1,15 +1,20 @@
 import gc
 import math
 import warnings
+from functools import partial
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
+import metriclab
 from metriclab.errors import RunError
 from metriclab.models.embedder import Encoder
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.model import load_model
 from metriclab.training.checkpoint import LastCheckpoint, load_checkpoint
+from metriclab.training.gradient_cache import embed_in_chunks
 from metriclab.training.module import MetricModule
 from tests.training.jobs import STATEFUL, TOKENS, train, train_until
 
@@ -138,3 +143,45 @@ def test_gpu_steps_between_logged_ones_never_wait_for_it(tmp_path, monkeypatch, 
     assert sum(watched) == 8
     waits = {f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)}
     assert not waits
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_gpu_leaves_the_users_parts_on_their_device(tmp_path, device):
+    class Scaled(nn.Linear):
+        def forward(self, anchors, references):
+            return torch.cdist(super().forward(anchors), super().forward(references))
+
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()).to(device)
+    head, distance = nn.Linear(8, 8).to(device), Scaled(8, 8).to(device)
+    for number in range(2):
+        run = metriclab.train(
+            backbone=backbone,
+            head=head,
+            distance=distance,
+            overrides={"trainer.max_steps": 4, "data.classes": 30, "data.image_size": 16, "batch_size": 16},
+            run_dir=tmp_path / str(number),
+        )
+        assert 0 < run.metrics()["test"]["map@r"] <= 1
+        assert {weight.device.type for weight in nn.ModuleList([backbone, head, distance]).parameters()} == {
+            device
+        }
+
+
+def test_gpu_holds_the_data_set(tmp_path):
+    data = TensorDataset(torch.randn(400, 8, device="cuda"), torch.arange(400, device="cuda") % 40)
+    run = metriclab.train(data, batch_size=16, overrides={"trainer.max_steps": 4}, run_dir=tmp_path)
+    assert 0 < run.metrics()["test"]["map@r"] <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gpu_gradient_caching_repeats_the_dropout(dtype):
+    model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(), nn.Linear(32, 4)).cuda()
+    inputs, gradients = torch.randn(20, 8, device="cuda"), []
+    for embed in partial(embed_in_chunks, model, size=8), lambda x: torch.cat(list(map(model, x.split(8)))):
+        torch.manual_seed(0)
+        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+            value = embed(inputs).float().square().sum()
+        gradients.append(
+            torch.cat([each.flatten() for each in torch.autograd.grad(value, [*model.parameters()])])
+        )
+    assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[1].norm()

@@ -77,8 +77,9 @@ class Probes:
         device, dtype, rows = self.rank.device, self.rank.dtype, np.arange(len(self.samples))
         network = (around or encoder).to(device)
         with progress_bar("Probing") as show:
-            features, seconds = timed(lambda: embed(network, images, rows, device, dtype, show).float().cpu())
-        return features, seconds / len(rows)
+            for _ in range(1 if device.type == "cpu" else 2):  # a GPU's first pass mostly loads its kernels
+                features, seconds = timed(lambda: embed(network, images, rows, device, dtype, show).cpu())
+        return features.float(), seconds / len(rows)
 
     def _score(self, features: Tensor) -> float:
         labels, kind, scores = encode(self.samples.labels)[1], WhiteningHead(), []

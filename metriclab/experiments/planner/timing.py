@@ -52,12 +52,12 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
         inputs = replace(inputs, augmentation=settings.data.augmentation, transform=settings.data.transform)
     whole, chunk = settings.run.batch_size // rank.count, settings.run.chunk_size
     batch = np.arange(min(whole, chunk or whole, 4 * batch_size_for(inputs, rank.device))) % len(few)
-    targets = torch.from_numpy(labels[rows][batch]).to(rank.device)
+    targets, ids = (torch.from_numpy(each[batch]).to(rank.device) for each in (labels[rows], rows))
 
     def step() -> float:
         with torch.autocast(rank.device.type, rank.dtype, enabled=rank.dtype != torch.float32):
             embeddings = network(loaded.to(rank.device))
-            value = loss.score(Batch(embeddings, targets, rows=torch.from_numpy(rows[batch])), miner).total
+            value = loss.score(Batch(embeddings, targets, rows=ids), miner).total
         value.backward()
         optimizer.step()
         optimizer.zero_grad()

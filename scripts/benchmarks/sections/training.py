@@ -96,8 +96,8 @@ def run(bench: Bench) -> None:
     exact = not gpu and compute_dtype("auto", torch.device("cpu")) == torch.float32
     tolerance, folder = 2e-3 if exact else 0.1, photos(bench, 512)
     cases, steps, lap = [(RESNET, 128, 64), (DINO, 112, 32)], 5, 1
-    if gpu:  # reading the loss stalls a GPU, so that happens once in 10 steps
-        cases, steps, lap = [(RESNET, 128, 64), (RESNET, 224, 256), (DINO, 224, 128)], 60, 10
+    if gpu:  # reading the loss stalls a GPU, so that happens once in 16 steps: two rounds of the workers
+        cases, steps, lap = [(RESNET, 128, 64), (RESNET, 224, 256), (DINO, 224, 128)], 96, 16
     if bench.quick:
         cases, steps = [(RESNET, 32, 16), (DINO, 28, 16)], 2 * lap
 
