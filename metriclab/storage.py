@@ -11,7 +11,7 @@ from metriclab.errors import InputError
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path to write, which then takes the place of `path` in one step.
 
     A kill or a failed write leaves the old file whole. The scratch file lies beside `path`, because a

@@ -20,7 +20,7 @@ import metriclab
 from metriclab.cli.main import main
 from metriclab.models.batches import infer
 from metriclab.reports.paths import without_folders
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 QUICK = ["trainer.max_steps=2", "trainer.accelerator=cpu", "batch_size=8"]
 LABEL = "猫→é"
@@ -97,7 +97,10 @@ def test_on_windows_a_write_waits_for_a_reader_but_not_for_ever(tmp_path, monkey
 
     monkeypatch.setattr(Path, "replace", replace_unless_open)
     monkeypatch.setattr("metriclab.storage.time", SimpleNamespace(sleep=pauses.append))
-    with pytest.raises(PermissionError) if content == b"old" else nullcontext(), replacing(path) as scratch:
+    with (
+        pytest.raises(PermissionError) if content == b"old" else nullcontext(),
+        atomic_write(path) as scratch,
+    ):
         scratch.write_bytes(b"new")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [content]
 

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from metriclab.cache.files import unless_unwritable
 from metriclab.cache.folders import cache_dir
 from metriclab.cache.leases import hold, make_room
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 _MAPPED_BYTES = 2**24  # a smaller file is read into memory, since each mapped one stays open
 
@@ -56,7 +56,7 @@ class ArrayStore:
         make_room(self._root, arrays.nbytes)
         with unless_unwritable():
             self.folder.mkdir(mode=0o700, exist_ok=True)  # an empty one may have been removed
-            with replacing(path, durable=False) as scratch, scratch.open("wb") as file:
+            with atomic_write(path, durable=False) as scratch, scratch.open("wb") as file:
                 np.save(file, arrays)
                 np.save(file, index)
         return rows | _read(path, set(keys))

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_digest
 from metriclab.cache.folders import cache_dir, temporary_root, warn_unusable
 from metriclab.cache.layout import cache_root
 from metriclab.cache.leases import exclusive
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def unless_unwritable() -> Iterator[None]:
 
 def write_cached(path: Path, contents: bytes) -> None:
     """Store `contents`, followed by their checksum, if the disk takes them."""
-    with unless_unwritable(), replacing(path, durable=False) as scratch:
+    with unless_unwritable(), atomic_write(path, durable=False) as scratch:
         scratch.write_bytes(contents + xxh3_64_digest(contents))
 
 
@@ -48,7 +48,7 @@ def cached_folder(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
     with unless_unwritable(), exclusive(folder.parents[1]):
         for file in [] if _is_intact(folder) else _names(fresh):
             (folder / file).parent.mkdir(mode=0o700, exist_ok=True)
-            with replacing(folder / file, durable=False) as scratch:
+            with atomic_write(folder / file, durable=False) as scratch:
                 scratch.write_bytes((fresh / file).read_bytes())
         write_cached(folder / ".checksum", _checksum(fresh))
     return folder if _is_intact(folder) else fresh

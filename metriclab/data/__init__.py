@@ -1,1 +1,1 @@
-"""From files on disk to batches: readers, the check, splits, decoding, transforms and sampling."""
+"""From files on disk to pixels: readers, the check, splits, decoding and transforms."""

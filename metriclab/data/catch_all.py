@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from metriclab.data.samples import Samples, encode
+from metriclab.data.samples import Samples, factorize
 from metriclab.errors import unknown
 from metriclab.messages import keyword
 
@@ -21,7 +21,7 @@ _BEGINNING = re.compile(r"(unknown|unidentified|unlabell?ed|other|not? (identifi
 
 def catch_all_labels(samples: Samples) -> list[str]:
     """The labels of `samples` that are named like "unknown", or that dwarf the others in size."""
-    names, classes = encode(samples.labels)
+    names, classes = factorize(samples.labels)
     sizes = np.bincount(classes)
     found = np.zeros(len(names), bool)
     for number, (name, large) in enumerate(zip(names.tolist(), sizes > 2 * np.median(sizes), strict=True)):

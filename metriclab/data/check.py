@@ -9,7 +9,7 @@ import numpy as np
 
 from metriclab.data.decoding import REVISION
 from metriclab.data.duplicates import find_originals, picture_hashes
-from metriclab.data.inspection import Progress, inspect_files
+from metriclab.data.file_scan import Progress, inspect_files
 from metriclab.data.readers.listed_photos import mostly_missing
 from metriclab.data.samples import SPLITS, Samples
 from metriclab.errors import InputError, listed

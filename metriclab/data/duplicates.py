@@ -18,7 +18,7 @@ from PIL import Image
 from metriclab.cache.files import read_cached, write_cached
 from metriclab.cache.folders import cache_dir
 from metriclab.data.decoding import FORMATS, open_image
-from metriclab.data.samples import Samples, encode
+from metriclab.data.samples import Samples, factorize
 
 VERSION = 1  # raise it with any change to what counts as a copy
 PHASH_SIDE, THUMBNAIL_SIDE = 8, 64  # pixels a side
@@ -82,7 +82,7 @@ def first_occurrences(values: np.ndarray) -> np.ndarray:
 
 def first_in_group(groups: np.ndarray) -> np.ndarray:
     """For each row, the first row of its group. A blank is a group of one."""
-    return np.where(groups == "", np.arange(len(groups)), first_occurrences(encode(groups)[1]))
+    return np.where(groups == "", np.arange(len(groups)), first_occurrences(factorize(groups)[1]))
 
 
 def find_originals(samples: Samples, phashes: np.ndarray | None) -> np.ndarray:

@@ -15,7 +15,7 @@ from metriclab.data.duplicates import (
     hashes,
     merged_groups,
 )
-from metriclab.data.samples import Samples, encode
+from metriclab.data.samples import Samples, factorize
 
 SLACK = 0.2  # how far a part's number of classes may stray, so that classes need not move to make it exact
 
@@ -36,7 +36,7 @@ class HoldOut:
         rows, originals = np.arange(len(samples)), samples.originals
         self.originals = find_originals(samples, None) if originals is None else first_occurrences(originals)
         self.samples, self.seed = replace(samples, originals=self.originals), seed
-        self.names, self.classes = encode(samples.labels)
+        self.names, self.classes = factorize(samples.labels)
         self.ordinary = ~np.isin(samples.labels, catch_all)
         self.trained = trained or Trained(rows < 0, rows < 0)
         groups = merged_groups(self.samples)

@@ -11,7 +11,7 @@ import numpy as np
 
 from metriclab.errors import InputError
 from metriclab.paths import existing
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 
 def read_npz(
@@ -57,5 +57,5 @@ def _opened(path: Path) -> Iterator[Any]:
 def write_npz(path: Path, embeddings: np.ndarray, **texts: np.ndarray | str | None) -> None:
     """Write `embeddings` in one step, with each of `texts` that is not None as a Unicode array."""
     arrays: dict[str, Any] = {name: np.asarray(text, str) for name, text in texts.items() if text is not None}
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.savez(file, embeddings=embeddings, **arrays)

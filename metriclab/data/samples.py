@@ -170,14 +170,14 @@ def split_names(typed: np.ndarray) -> np.ndarray:
     return np.array([names[value] for value in values])
 
 
-def encode(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def factorize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct values, and each entry's index among them: `np.unique`, but quicker on text."""
     entries = values.tolist()
     codes = {value: code for code, value in enumerate(sorted(set(entries)))}
     return np.array(list(codes)), np.fromiter(map(codes.__getitem__, entries), np.int64, len(entries))
 
 
-def sample_of(labels: np.ndarray, count: int | None, per_turn: int = 4) -> np.ndarray:
+def balanced_subset(labels: np.ndarray, count: int | None, per_turn: int = 4) -> np.ndarray:
     """`count` rows, or all, in order. Classes take turns to give a few, which show how a class varies.
 
     The rows depend on no seed, so that runs share cached features. A larger sample holds each smaller one.

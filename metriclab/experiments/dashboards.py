@@ -12,7 +12,7 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from metriclab.console import say
 from metriclab.errors import InputError
 from metriclab.experiments.components import build, locate, signature_of
-from metriclab.experiments.lightning import listed, require_instance
+from metriclab.experiments.lightning import as_list, require_instance
 from metriclab.reports.pictures import retrieval_picture
 from metriclab.runs.config import flatten
 from metriclab.runs.folder import RunFolder
@@ -131,7 +131,7 @@ def loggers_for(node: Any, folder: RunFolder) -> Iterator[list[Logger]]:
         return attempt
 
     loggers = []
-    for each in listed(node):
+    for each in as_list(node):
         logger = each
         if isinstance(each, dict):
             takes_folder = "save_dir" in signature_of(locate(each, "logger"))[0]

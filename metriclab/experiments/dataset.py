@@ -14,9 +14,9 @@ from metriclab.console import progress_bar
 from metriclab.data.catch_all import catch_all_labels, set_aside
 from metriclab.data.check import Check, check_samples
 from metriclab.data.duplicates import hashes
+from metriclab.data.file_scan import Progress
 from metriclab.data.holdout import HoldOut
-from metriclab.data.inspection import Progress
-from metriclab.data.samples import Samples, encode, sample_of
+from metriclab.data.samples import Samples, balanced_subset, factorize
 from metriclab.data.splits import PARTS, Splits, split_samples
 from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError
@@ -110,7 +110,9 @@ def split(source: Source, settings: Settings) -> Data:
             splits = replace(splits, test_classes_seen=True, notes=(*splits.notes, doubt))
     parts, notes = dict(splits.parts), [*source.check.warnings(), *describe(splits)]
     if data.train_images and data.train_images < len(splits.train):
-        parts["train"] = splits.train.take(sample_of(encode(splits.train.labels)[1], data.train_images))
+        parts["train"] = splits.train.take(
+            balanced_subset(factorize(splits.train.labels)[1], data.train_images)
+        )
         notes.append(f"Training on a sample of {data.train_images:,}.")
     lineage = inherited.after(splits.train.labels, source.pictures[splits.rows["train"]])
     return Data(source, splits, parts, lineage, notes)

@@ -115,7 +115,7 @@ def _with_backbone(
         partly_frozen=not all(weight.requires_grad for weight in encoder.parameters()),
         batch_norm=any(isinstance(part, nn.BatchNorm2d) for part in encoder.modules()),
     )
-    if encoder.network.cut is None:
+    if encoder.network.first_trained_block is None:
         return facts
     sizes = FrozenBlocks(encoder).bytes_each(train_size), FrozenBlocks(encoder).bytes_each()
     return replace(facts, transformer_blocks=len(blocks_of(encoder.network.body)), token_bytes=sizes)

@@ -45,8 +45,8 @@ class FeatureCache:
     ) -> None:
         self.preprocessing = encoder.spec.preprocessing.at(size)
         spec = replace(encoder.spec, preprocessing=self.preprocessing)
-        cut = encoder.network.cut if tokens else None
-        name = _identity((spec, cut), encoder.state_dict().values() if enabled else (), rank)
+        depth = encoder.network.first_trained_block if tokens else None
+        name = _identity((spec, depth), encoder.state_dict().values() if enabled else (), rank)
         # For each key that the check gave, that of the bytes decoded. They differ if a photo is edited.
         self._decoded: dict[str, str] = {}
         store = ArrayStore("features", name) if enabled else None
@@ -55,7 +55,7 @@ class FeatureCache:
         if tokens:
             lower = FrozenBlocks(encoder)
             fixed = (value for value in encoder.parameters() if not value.requires_grad)
-            name = _identity((replace(spec, pooling="native"), cut), fixed, rank)
+            name = _identity((replace(spec, pooling="native"), depth), fixed, rank)
             store = ArrayStore("tokens", name)
             self._tokens = _Shelf(lower, rank, store, self._decoded, lower.bytes_each(size))
 

@@ -10,9 +10,9 @@ from pytorch_lightning.loggers import Logger
 from metriclab.allocator import memory_reused
 from metriclab.console import say
 from metriclab.experiments.caching import Cached
+from metriclab.experiments.initialisation import starting_point
 from metriclab.experiments.lightning import datamodule_for, module_for, scheduler_for, trainer_for
 from metriclab.experiments.scoring import Scorer
-from metriclab.experiments.start import starting_point
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.migrations import migrated_checkpoint
 from metriclab.training.best import Best, BestWeights, weights_of

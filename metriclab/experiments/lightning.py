@@ -144,7 +144,7 @@ def trainer_for(
         arguments["strategy"] = DDPStrategy(find_unused_parameters=keeps_order)
     if profiler := _PROFILERS.get(str(given.get("profiler"))):  # Lightning's note would be silenced
         given["profiler"] = profiler(dirpath=folder, filename="profile")
-    plugins = [environment, io or AtomicCheckpoints(), *listed(given.pop("plugins", None))]
+    plugins = [environment, io or AtomicCheckpoints(), *as_list(given.pop("plugins", None))]
     arguments |= given | {"callbacks": list(callbacks), "logger": list(loggers) or False, "plugins": plugins}
     try:
         return Trainer(**arguments)
@@ -152,12 +152,12 @@ def trainer_for(
         raise InputError(f"Lightning's Trainer refused the trainer settings: {error}") from error
 
 
-def listed(node: Any) -> list[Any]:
+def as_list(node: Any) -> list[Any]:
     """One part, a list of them or a dictionary of named ones, as a list."""
     if isinstance(node, dict) and "_target_" not in node:
         node = list(node.values())
     if isinstance(node, list | tuple):
-        return [item for each in node for item in listed(each)]
+        return [item for each in node for item in as_list(each)]
     return [] if node is None else [node]
 
 

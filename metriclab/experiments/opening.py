@@ -12,7 +12,7 @@ from metriclab import __version__
 from metriclab.console import say
 from metriclab.data.splits import Splits
 from metriclab.errors import InputError
-from metriclab.experiments.code import described
+from metriclab.experiments.code_digests import described
 from metriclab.experiments.config import PairingError, compose_config
 from metriclab.experiments.dataset import sizes_of
 from metriclab.experiments.experiment import Experiment

@@ -14,13 +14,13 @@ from metriclab.cache.leases import cache_lease
 from metriclab.console import console, say, say_once
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.caching import Cached
-from metriclab.experiments.code import with_code
+from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.components import build
 from metriclab.experiments.dashboards import loggers_for
 from metriclab.experiments.experiment import Experiment, build_experiment
 from metriclab.experiments.fit import fit
 from metriclab.experiments.hardware import hardware_of, join
-from metriclab.experiments.lightning import listed, quietly, require_instance, trainer_for
+from metriclab.experiments.lightning import as_list, quietly, require_instance, trainer_for
 from metriclab.experiments.opening import as_started, folder_for, opened
 from metriclab.experiments.planner import clock
 from metriclab.experiments.planner.deadline import Deadline
@@ -30,8 +30,8 @@ from metriclab.experiments.processes import is_launched, run_in_processes
 from metriclab.experiments.scoring import Scorer
 from metriclab.experiments.settings import Settings
 from metriclab.runs.config import Config
-from metriclab.runs.exporting import warn_if_not_exportable
 from metriclab.runs.folder import RunFolder
+from metriclab.runs.onnx_export import warn_if_not_exportable
 from metriclab.training.best import weights_of
 from metriclab.training.curves import Listener
 from metriclab.training.distributed import Rank
@@ -77,7 +77,7 @@ def run_experiment(
             config = with_plan(config, plan.values)
             settings = Settings.of(with_plan(settings.config, plan.values))
         experiment = build_experiment(settings, source)
-        callbacks = listed([build(experiment.resolved.config.get("callbacks"), "callbacks"), callbacks])
+        callbacks = as_list([build(experiment.resolved.config.get("callbacks"), "callbacks"), callbacks])
         callbacks = [require_instance(callback, Callback, "callbacks") for callback in callbacks]
         if any(settings.trainer_arguments.values()):  # so that what Lightning refuses leaves no folder
             trainer_for(experiment, rank, Path())

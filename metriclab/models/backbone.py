@@ -190,7 +190,7 @@ class Backbone:
             InputError: If the network has fewer blocks, or `drop_tokens` or `freeze_mlp` is set and it is not
                 a plain vision transformer.
         """
-        if (drop_tokens or self.freeze_mlp) and encoder.network.cut is None:
+        if (drop_tokens or self.freeze_mlp) and encoder.network.first_trained_block is None:
             raise InputError(
                 f"backbone.{'drop_tokens' if drop_tokens else 'freeze_mlp'} needs one of timm's plain vision "
                 f"transformers, such as backbone=dinov2_small, and {self.name} is not one."
@@ -205,13 +205,15 @@ class Backbone:
                     f"backbone.train_blocks={train_blocks}, but {self.name} has {len(blocks)} blocks."
                 )
             frozen_parts = parts[: parts.index(blocks[-train_blocks])]
-            if encoder.network.cut is not None:
-                encoder.network.cut = len(blocks) - train_blocks
+            if encoder.network.first_trained_block is not None:
+                encoder.network.first_trained_block = len(blocks) - train_blocks
         if batch_norm:
             frozen_parts = frozen_parts + [
                 part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm)
             ]
-        encoder.fixed = {name for name, part in encoder.network.named_modules() if part in frozen_parts}
+        encoder.frozen_modules = {
+            name for name, part in encoder.network.named_modules() if part in frozen_parts
+        }
         for part in frozen_parts:
             for parameter in part.parameters(recurse=False):
                 parameter.requires_grad_(False)

@@ -22,18 +22,18 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 class CustomNetwork(Network):
     """`body` gives N × C features or, to be pooled, N × C × H × W or N × positions × C."""
 
-    def __init__(self, body: nn.Module, local: bool) -> None:
-        super().__init__("", 0, local, False)
+    def __init__(self, body: nn.Module, unpooled: bool) -> None:
+        super().__init__("", 0, unpooled, False)
         self.body = body
 
     def forward(self, inputs: Tensor) -> Tensor:
         features = self.body(inputs.contiguous())  # as code that calls `view` expects
         if not isinstance(features, Tensor) or features.ndim not in (2, 3, 4):
             raise InputError(f"The backbone must return one tensor of N × D features, not {features!r:.60}.")
-        if features.ndim == 2 and self.local:
+        if features.ndim == 2 and self.unpooled:
             raise InputError("The backbone has pooled its features already. Set head.pooling=native.")
         features = features.flatten(2).transpose(1, 2) if features.ndim == 4 else features
-        return features if self.local or features.ndim == 2 else features.mean(1)
+        return features if self.unpooled or features.ndim == 2 else features.mean(1)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class CustomEncoder(Encoder):
 
     def __init__(self, network: Network, pooling: Pooling, example: Tensor) -> None:
         nn.Module.__init__(self)
-        self.network, self.is_built_in, self.fixed = network, False, set()
+        self.network, self.is_built_in, self.frozen_modules = network, False, set()
         try:
             with torch.no_grad():
                 self._add_pooling(pooling, self.network.eval()(example))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
-from metriclab.data.samples import encode
+from metriclab.data.samples import factorize
 from metriclab.errors import InputError
 from metriclab.models.batches import Inputs
 from metriclab.models.seeding import generators_restored, seed_generators
@@ -26,7 +26,7 @@ class Labelled(Dataset):
         cameras: np.ndarray | None = None,
     ) -> None:
         self.inputs, self.groups, self.cameras = inputs, groups, cameras
-        self.classes, self.labels = encode(labels)
+        self.classes, self.labels = factorize(labels)
 
     def __len__(self) -> int:
         return len(self.labels)

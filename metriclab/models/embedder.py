@@ -39,7 +39,7 @@ class Encoder(nn.Module):
     def __init__(self, spec: EncoderSpec, pretrained: bool = False, network: Network | None = None) -> None:
         super().__init__()
         self.spec, self.is_built_in = spec, network is None
-        self.fixed: set[str] = set()  # names of the network's parts that stay in evaluation mode
+        self.frozen_modules: set[str] = set()  # names in the network; they stay in evaluation mode
         size = spec.preprocessing.size
         if network is None:
             network = NETWORKS[spec.library](spec.name, size, spec.pooling != "native", pretrained)
@@ -58,7 +58,7 @@ class Encoder(nn.Module):
     def features(self, inputs: Tensor) -> Tensor:
         """Before the pooling. In place of images, it also takes the tokens of its `FrozenBlocks`."""
         if inputs.ndim == 3:
-            return self.network.upper(inputs)
+            return self.network.late_blocks(inputs)
         images, trains = self.normalised(inputs), self.training and torch.is_grad_enabled()
         if (
             trains
@@ -94,7 +94,7 @@ class Encoder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for name, part in self.network.named_modules():
-            part.training &= name not in self.fixed
+            part.training &= name not in self.frozen_modules
         return self
 
 
@@ -106,7 +106,7 @@ class FrozenBlocks(nn.Module):
         self.encoder, self.training = encoder, encoder.training
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.encoder.network.lower(self.encoder.normalised(images)).half()
+        return self.encoder.network.early_blocks(self.encoder.normalised(images)).half()
 
     @torch.no_grad()
     def bytes_each(self, size: int | None = None) -> int:

@@ -75,7 +75,9 @@ class LinearHead:
         nn.init.zeros_(head.projection.bias)
         return head.requires_grad_(not self.frozen)
 
-    def starts(self, head: Head, features: Tensor, labels: Tensor) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    def initial_states(
+        self, head: Head, features: Tensor, labels: Tensor
+    ) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Fit the candidate initialisations of a head, among which validation chooses.
 
         Args:
@@ -135,7 +137,7 @@ class WhiteningHead(LinearHead):
         >>> from metriclab.models.heads import WhiteningHead
         >>> settings = WhiteningHead(dim=4, shrinkage=[1, 10])
         >>> head = settings.create(width=16)
-        >>> starts = dict(settings.starts(head, torch.randn(40, 16), torch.arange(40) // 4))
+        >>> starts = dict(settings.initial_states(head, torch.randn(40, 16), torch.arange(40) // 4))
         >>> head.load_state_dict(starts["head.shrinkage=10"])
         <All keys matched successfully>
     """

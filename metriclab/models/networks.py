@@ -32,15 +32,15 @@ class InputConfig:
 
 
 class Network(nn.Module):
-    """The interface over a library's model, `body`. With `local`, it gives features before pooling."""
+    """The interface over a library's model, `body`. With `unpooled`, it gives features before pooling."""
 
     body: nn.Module
-    cut: int | None = None  # the first block of the upper half; None unless it is a plain vision transformer
-    drop_tokens = 0.0  # the fraction of the patch tokens that the upper half drops in training
+    first_trained_block: int | None = None  # None unless it is a plain vision transformer
+    drop_tokens = 0.0  # the fraction of the patch tokens that the late blocks drop in training
 
-    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+    def __init__(self, name: str, size: int, unpooled: bool, pretrained: bool) -> None:
         super().__init__()
-        self.local = local
+        self.unpooled = unpooled
 
     @staticmethod
     def input_config(name: str) -> InputConfig:
@@ -59,15 +59,17 @@ class Network(nn.Module):
         """Weights from a file, fitted to this network's image size."""
         return weights
 
-    def lower(self, images: Tensor) -> Tensor:
-        assert self.cut is not None
+    def early_blocks(self, images: Tensor) -> Tensor:
+        assert self.first_trained_block is not None
         with cpu_kernels(images):
-            return transformer.lower_half(self.body, images, self.cut)
+            return transformer.early_blocks(self.body, images, self.first_trained_block)
 
-    def upper(self, tokens: Tensor) -> Tensor:
-        assert self.cut is not None
+    def late_blocks(self, tokens: Tensor) -> Tensor:
+        assert self.first_trained_block is not None
         with cpu_kernels(tokens := tokens.float()):
-            return transformer.upper_half(self.body, tokens, self.cut, self.local, self.drop_tokens)
+            return transformer.late_blocks(
+                self.body, tokens, self.first_trained_block, self.unpooled, self.drop_tokens
+            )
 
 
 def _with_options(name: str, options: dict[str, Any]) -> str:
@@ -89,8 +91,8 @@ def _as_local_features(features: Tensor) -> Tensor:
 class TinyNetwork(Network):
     """Four convolutions: enough for glyphs, and quick on any CPU."""
 
-    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
-        super().__init__(name, size, local, pretrained)
+    def __init__(self, name: str, size: int, unpooled: bool, pretrained: bool) -> None:
+        super().__init__(name, size, unpooled, pretrained)
         if pretrained:
             raise InputError("backbone=tiny has no pretrained weights. Try backbone=resnet18.")
         self.body = nn.Sequential(
@@ -112,16 +114,16 @@ class TinyNetwork(Network):
 
     def forward(self, images: Tensor) -> Tensor:
         features = _as_local_features(self.body(images))
-        return features if self.local else features.mean(1)
+        return features if self.unpooled else features.mean(1)
 
 
 class TimmNetwork(Network):
-    """A timm model without its classifier. A plain vision transformer runs in two halves."""
+    """A timm model without its classifier. A plain vision transformer runs in two stages."""
 
-    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+    def __init__(self, name: str, size: int, unpooled: bool, pretrained: bool) -> None:
         import timm
 
-        super().__init__(name, size, local, pretrained)
+        super().__init__(name, size, unpooled, pretrained)
         name, options = _name_and_options(name)
         if sources := [key for key in options if key.startswith(("pretrained", "checkpoint", "cache"))]:
             raise InputError(
@@ -131,7 +133,7 @@ class TimmNetwork(Network):
             options["img_size"] = size
         self.options: dict[str, Any] = options | {"num_classes": 0}
         self.body = timm.create_model(name, pretrained=pretrained, **self.options)
-        self.cut = 0 if transformer.is_plain(self.body) else None
+        self.first_trained_block = 0 if transformer.is_plain(self.body) else None
 
     @staticmethod
     def stored_name(name: str) -> str:
@@ -177,9 +179,9 @@ class TimmNetwork(Network):
         return convert(weights, self.body) if convert else weights
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.cut is not None:
-            return self.upper(self.lower(images))
-        if not self.local:
+        if self.first_trained_block is not None:
+            return self.late_blocks(self.early_blocks(images))
+        if not self.unpooled:
             return self.body(images)
         features = self.body.forward_features(images)  # type: ignore[operator]
         if features.ndim == 3:
@@ -191,11 +193,11 @@ class TimmNetwork(Network):
 class TorchvisionNetwork(Network):
     """`name` is `resnet50`, or `resnet50.IMAGENET1K_V1` for other weights than the default ones."""
 
-    def __init__(self, name: str, size: int, local: bool, pretrained: bool) -> None:
+    def __init__(self, name: str, size: int, unpooled: bool, pretrained: bool) -> None:
         from torchvision.models import get_model
         from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
-        super().__init__(name, size, local, pretrained)
+        super().__init__(name, size, unpooled, pretrained)
         name, stored = _name_and_options(name)
         architecture, self.prefix_tokens = name.partition(".")[0], stored.get("prefix_tokens", 0)
         # These two rescale their input only when pretrained, and a stored model is rebuilt without weights.
@@ -212,7 +214,7 @@ class TorchvisionNetwork(Network):
         shapes = {key: value.shape for key, value in outputs.items() if isinstance(value, Tensor)}
         classes = shapes[names[-1]][1]
         features = {key: shape for key, shape in shapes.items() if len(shape) > 1 and shape[1] != classes}
-        cuts = [key for key, shape in features.items() if not local or shape[2:].numel() > 1]
+        cuts = [key for key, shape in features.items() if not unpooled or shape[2:].numel() > 1]
         self.body = create_feature_extractor(model, {cuts[-1]: "features"}, suppress_diff_warning=True)
 
     @staticmethod
@@ -239,7 +241,7 @@ class TorchvisionNetwork(Network):
 
     def forward(self, images: Tensor) -> Tensor:
         features = _as_local_features(self.body(images)["features"])
-        if self.local:
+        if self.unpooled:
             return features[:, self.prefix_tokens :]
         return features if features.ndim == 2 else features.mean(1)
 

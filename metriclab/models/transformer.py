@@ -1,6 +1,6 @@
 """timm's plain vision transformers in two halves, with no work that the result does not need.
 
-The lower half turns images into the tokens (N × T × C) that enter block `cut`; the upper half does the rest.
+The early blocks turn images into the tokens (N × T × C) that enter block `first_late`.
 """
 
 import math
@@ -39,11 +39,11 @@ def _is_rotary(body: nn.Module) -> bool:
     return type(getattr(body, "rope", None)) is RotaryEmbeddingDinoV3 and body.global_pool == "token"
 
 
-def lower_half(body: Any, images: Tensor, cut: int) -> Tensor:
+def early_blocks(body: Any, images: Tensor, first_late: int) -> Tensor:
     if _is_rotary(body):
         tokens, rope = body._pos_embed(body.patch_embed(images))
         tokens = body.norm_pre(tokens)
-        for block in body.blocks[:cut]:
+        for block in body.blocks[:first_late]:
             tokens = block(tokens, rope=rope)
         return tokens / _HEADROOM
     if images.shape[2:] == body.patch_embed.img_size:
@@ -52,12 +52,12 @@ def lower_half(body: Any, images: Tensor, cut: int) -> Tensor:
         body = copy(body)
         body.dynamic_img_size = True
         patches = body.patch_embed.norm(body.patch_embed.proj(images).permute(0, 2, 3, 1))
-    return body.blocks[:cut](body.norm_pre(body.patch_drop(body._pos_embed(patches))))
+    return body.blocks[:first_late](body.norm_pre(body.patch_drop(body._pos_embed(patches))))
 
 
-def upper_half(body: Any, tokens: Tensor, cut: int, local: bool, drop: float) -> Tensor:
-    """The patch tokens if `local`, or else the network's own pooled features."""
-    *blocks, last = body.blocks[cut:]
+def late_blocks(body: Any, tokens: Tensor, first_late: int, unpooled: bool, drop: float) -> Tensor:
+    """The patch tokens if `unpooled`, or else the network's own pooled features."""
+    *blocks, last = body.blocks[first_late:]
     prefix, rotary, positions = body.num_prefix_tokens, _is_rotary(body), {}
     if rotary:
         side = math.isqrt(tokens.shape[1] - prefix)
@@ -68,10 +68,10 @@ def upper_half(body: Any, tokens: Tensor, cut: int, local: bool, drop: float) ->
         positions = {name: each[kept[:, prefix:] - prefix][:, None] for name, each in positions.items()}
     for block in blocks:
         tokens = block(tokens, **positions)
-    if not (local or rotary) and body.global_pool == "token" and body.attn_pool is None:
+    if not (unpooled or rotary) and body.global_pool == "token" and body.attn_pool is None:
         return body.forward_head(body.norm(_class_token(last, tokens)))
     tokens = body.norm(last(tokens, **positions))
-    return tokens[:, prefix:] if local else body.forward_head(tokens)
+    return tokens[:, prefix:] if unpooled else body.forward_head(tokens)
 
 
 def _kept_token_indices(tokens: Tensor, prefix: int, fraction: float) -> Tensor:

@@ -53,7 +53,6 @@ class Run:
             name: value
             for name, value in hyperparameters(config).items()
             if name in scoring or name.partition(".")[0] not in _NOT_SETTINGS
-            if value != {}  # what a choice of `none` leaves
         }
         if code := config.get("code"):  # a digest of the user's own classes, shortened to fit a row's name
             settings["code"] = hashlib.sha256(repr(code).encode()).hexdigest()[:8]

@@ -6,7 +6,7 @@ from pathlib import Path
 from metriclab.outputs import Kind, output_file
 from metriclab.reports import tables
 from metriclab.reports.comparison import Comparison
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 PAGES = (".html", ".htm")
 _TEXTS = {".md": tables.as_markdown, ".tex": tables.as_latex, ".txt": tables.as_text}
@@ -50,6 +50,6 @@ def write_run_page(run: Path, path: Path, metrics: Sequence[str] = ()) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         # A file name need not be valid UTF-8.
         scratch.write_text(text, encoding="utf-8", errors="replace")

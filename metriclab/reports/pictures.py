@@ -18,7 +18,7 @@ from metriclab.errors import InputError
 from metriclab.reports import colours
 from metriclab.reports.rankings import Rankings, task_of, without_junk
 from metriclab.runs.folder import RunFolder, read_json
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 FORMAT = 1
 FILE = "pictures.json"
@@ -92,7 +92,7 @@ def save_pictures(
         neighbours = [thumbnail(found, row, distance) for row, distance in zip(rows, distances, strict=True)]
         score, relevant = float(rankings.map_at_r[position]), int(task.relevant[query])
         examples.append(Example(kind, score, relevant, thumbnail(queries, query, 0.0), neighbours))
-    with replacing(folder.path / FILE) as path:
+    with atomic_write(folder.path / FILE) as path:
         path.write_text(json.dumps({"format": FORMAT} | asdict(Pictures(len(rankings.queries), examples))))
 
 

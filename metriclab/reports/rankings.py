@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from metriclab.data.cameras import JUNK
-from metriclab.data.samples import Samples, protocol_of, sample_of
+from metriclab.data.samples import Samples, balanced_subset, protocol_of
 from metriclab.evaluation import RetrievalTask
 
 _MIN_QUERIES = 200
@@ -29,7 +29,7 @@ class Rankings:
         scored = np.flatnonzero(task.relevant)
         count = max(_MIN_QUERIES, int(multiplications / size / (width + _SORTING_COST)))
         queries = np.random.default_rng(0).permutation(
-            scored[sample_of(task.labels[scored], count, _QUERIES_PER_CLASS)]
+            scored[balanced_subset(task.labels[scored], count, _QUERIES_PER_CLASS)]
         )
         return cls(queries, *task.rank(queries, depth))
 

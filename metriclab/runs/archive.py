@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from metriclab.errors import InputError
-from metriclab.storage import replacing, require_format
+from metriclab.storage import atomic_write, require_format
 
 _BLOCK = 2**16  # bytes under one checksum, so that a large array can be verified where it is used
 _SMALL = 2**22  # bytes of an array that is verified on opening
@@ -134,7 +134,7 @@ def write_archive(path: Path, key: str, header: dict[str, Any], arrays: dict[str
     }
     front = json.dumps(layout, separators=(",", ":")).encode()
     front += b" " * (-(len(front) + 8) % _ALIGNED)
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         if path.exists():
             shutil.copymode(path, scratch)
         file.write(len(front).to_bytes(8, "little") + front)

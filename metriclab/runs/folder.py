@@ -17,7 +17,7 @@ from metriclab.data.samples import Samples
 from metriclab.data.splits import Splits
 from metriclab.errors import InputError
 from metriclab.runs.migrations import migrated_config, migrated_metrics
-from metriclab.storage import replacing, require_format
+from metriclab.storage import atomic_write, require_format
 
 FORMAT = 2
 
@@ -208,7 +208,7 @@ class RunFolder:
             config: The resolved settings, as plain data.
         """
         text = yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
-        with replacing(self.path / "config.yaml") as path:
+        with atomic_write(self.path / "config.yaml") as path:
             path.write_text(text, encoding="utf-8")
 
     def finish(self, metrics: dict[str, Any]) -> None:
@@ -220,7 +220,7 @@ class RunFolder:
         self._write_json("metrics.json", metrics)
 
     def _write_json(self, name: str, content: dict[str, Any], indent: int | None = 2) -> None:
-        with replacing(self.path / name) as path:
+        with atomic_write(self.path / name) as path:
             path.write_text(json.dumps({"format": FORMAT} | content, indent=indent) + "\n")
 
 

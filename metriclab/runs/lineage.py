@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclab.data.holdout import Trained
 from metriclab.data.npz import read_npz
-from metriclab.data.samples import Samples, encode
+from metriclab.data.samples import Samples, factorize
 from metriclab.runs.folder import RunFolder
 
 
@@ -39,7 +39,7 @@ class Lineage:
 
     def seen_in(self, samples: Samples, pictures: np.ndarray) -> Trained:
         """What of `samples` may have been trained on, going by labels and by the hashes of `pictures`."""
-        names, classes = encode(samples.labels)
+        names, classes = factorize(samples.labels)
         known = np.isin(pictures, self._hashes)
         fraction = np.bincount(classes, known) / np.bincount(classes)
         # A benchmark's standard split has a few stray duplicates, which do not make its classes seen.

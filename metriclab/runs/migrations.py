@@ -12,7 +12,7 @@ import numpy as np
 
 from metriclab.data.duplicates import component_ids, first_occurrences, hashes
 from metriclab.data.holdout import HoldOut, Trained, fold_bounds, group_names
-from metriclab.data.samples import Samples, encode
+from metriclab.data.samples import Samples, factorize
 from metriclab.paths import enclosing_sweep
 from metriclab.runs.config import Config, flatten, hyperparameters
 
@@ -156,7 +156,7 @@ class Format1HoldOut(HoldOut):
     ) -> None:
         super().__init__(replace(samples, originals=np.arange(len(samples)), cameras=None), seed, (), trained)
         if (groups := group_names(samples)) is not None:
-            self.groups = encode(groups)[1]
+            self.groups = factorize(groups)[1]
 
     def classes_of(self, pool: np.ndarray, name: str, fraction: float, fold: int, later: float) -> np.ndarray:
         order = np.random.default_rng(self.seed).permutation(len(self.names))

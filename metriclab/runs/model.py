@@ -12,10 +12,10 @@ from torch import Tensor
 from metriclab.errors import InputError
 from metriclab.models.embedder import Embedder, Encoder, EncoderSpec, Head
 from metriclab.runs.config import flatten
-from metriclab.runs.exporting import to_graph
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.lineage import Lineage
-from metriclab.runs.runtime import WEIGHTS_FILE
+from metriclab.runs.onnx_export import to_graph
+from metriclab.runs.onnx_runtime import WEIGHTS_FILE
 from metriclab.runs.stored import (
     CARD,
     FORMAT,
@@ -26,7 +26,7 @@ from metriclab.runs.stored import (
     NotExportable,
     StoredModel,
 )
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 
 def save_model(
@@ -125,7 +125,7 @@ def _distance_of(run: RunFolder, own: CustomModel | None) -> str | None:
 
 
 def _write(path: Path, content: bytes | memoryview) -> str:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(content)
     return hashlib.sha256(content).hexdigest()
 

@@ -18,7 +18,7 @@ from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError, RunError
 from metriclab.paths import require_run
 from metriclab.runs.archive import Archive, arrays_in
-from metriclab.runs.runtime import WEIGHTS_FILE, Graph
+from metriclab.runs.onnx_runtime import WEIGHTS_FILE, Graph
 from metriclab.storage import require_format
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ import numpy as np
 from metriclab.evaluation.blocks import blocks
 from metriclab.serving.confidence import fit_confidence
 from metriclab.serving.embeddings import HeldOut
-from metriclab.serving.neighbours import Flat, Inverted
+from metriclab.serving.neighbours import FlatIndex, IVFIndex
 from metriclab.serving.thresholds import MIN_IMPOSTORS, QUERIES, Calibration
 
 _OWN_PHOTOS = 1000
@@ -37,7 +37,10 @@ class _Trial(NamedTuple):
 
 
 def calibrate(
-    gallery: Flat | Inverted, labels: list[str], held_out: Mapping[str, HeldOut], trained_on: Collection[str]
+    gallery: FlatIndex | IVFIndex,
+    labels: list[str],
+    held_out: Mapping[str, HeldOut],
+    trained_on: Collection[str],
 ) -> Calibration:
     """`labels` has one for each row, with "" for none. `held_out` may have "val", "test" and "queries"."""
     codec, searcher = gallery.codec, _Searcher(gallery, labels)
@@ -57,7 +60,7 @@ def calibrate(
 
     own, val, among = own_trial({""}), held_out.get("val"), _Trial()
     if val:
-        among = tried("val", _Searcher(Flat(codec, codec.encode(val.vectors)), val.labels.tolist()))
+        among = tried("val", _Searcher(FlatIndex(codec, codec.encode(val.vectors)), val.labels.tolist()))
     fallbacks = {
         "of the index's own photos": own,
         "validation photos that searched each other, not this index": among,
@@ -90,7 +93,7 @@ def _confidence(known: np.ndarray, strangers: np.ndarray) -> tuple[float, float]
 
 
 class _Searcher:
-    def __init__(self, gallery: Flat | Inverted, labels: list[str]) -> None:
+    def __init__(self, gallery: FlatIndex | IVFIndex, labels: list[str]) -> None:
         self.gallery, self.numbers = gallery, {label: at for at, label in enumerate(dict.fromkeys(labels))}
         self.classes = np.array([self.numbers[label] for label in labels])
 

@@ -8,7 +8,7 @@ from metriclab.data.transforms import LARGE_PIXELS
 from metriclab.outputs import Kind, output_file
 from metriclab.serving.graphs import exported
 from metriclab.serving.model import Model
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 _SIMILARITY = "dot product of the embeddings, which have length 1"
 _EXPORT = Kind("a model from `metriclab export`", _SIMILARITY.encode(), (".onnx",))
@@ -31,14 +31,14 @@ def export_onnx(model: Model, path: str | Path) -> float:
         InputError: The name is wrong, or writing would replace another kind of file.
         RunError: The network cannot be exported, or its graph fails the check. Nothing is written then.
     """
-    from metriclab.runs.conversion import merge_weights
+    from metriclab.runs.onnx_weights import merge_weights
 
     path = output_file(path, _EXPORT)
     served = model.served if model.precision == "int8" and model.served else exported(model.stored)
     graph = merge_weights(served.graph)
     for key, value in _metadata(model).items():
         graph.metadata_props.add(key=key, value=value)
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(graph.SerializeToString())
     return served.error
 

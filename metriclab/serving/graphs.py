@@ -13,8 +13,8 @@ import numpy as np
 from metriclab.cache.files import unless_unwritable
 from metriclab.errors import InputError
 from metriclab.runs.archive import Archive, Damaged, as_array, write_archive
+from metriclab.runs.onnx_runtime import Graph
 from metriclab.runs.pretrained import cached_file
-from metriclab.runs.runtime import Graph
 from metriclab.runs.stored import StoredModel
 from metriclab.serving.embeddings import HeldOut
 
@@ -62,8 +62,8 @@ def exported(stored: StoredModel) -> OnnxModel:
 
     def export() -> OnnxModel:
         require_torch(stored)
-        from metriclab.runs.exporting import to_graph
         from metriclab.runs.model import load_model
+        from metriclab.runs.onnx_export import to_graph
 
         graph, _, error = to_graph(load_model(stored))
         return OnnxModel(graph, error)

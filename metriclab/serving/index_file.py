@@ -18,7 +18,7 @@ from metriclab.serving.codes import Codec
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.entries import NAME, Entries, Entry, entry_of
 from metriclab.serving.model import Model
-from metriclab.serving.neighbours import Flat, Inverted, Neighbours, exact_search
+from metriclab.serving.neighbours import FlatIndex, IVFIndex, Neighbours, exact_search
 from metriclab.serving.thresholds import Calibration
 
 FORMAT, KEY = 2, "metriclab.index"
@@ -139,13 +139,13 @@ class IndexFile:
         width = self.stored.card.dim or self.stored.card.width
         projection = get("projection", "float32", 2) if "projection" in archive else None
         self.codec = codec = Codec(header.codes, width if projection is None else len(projection), projection)
-        self.gallery: Flat | Inverted
+        self.gallery: FlatIndex | IVFIndex
         if "cells.lists" in archive:
             arrays = get("cells.starts", "int64"), get("cells.centres", "float32", 2)
             lists, verify = get("cells.lists", verified=False), partial(archive.verify, "cells.lists")
-            self.gallery = Inverted(codec, lists, *arrays, header.probes, header.recall or 0, verify)
+            self.gallery = IVFIndex(codec, lists, *arrays, header.probes, header.recall or 0, verify)
         else:  # an approximate index of format 1 is searched exactly too, until it is upgraded
-            self.gallery = Flat(
+            self.gallery = FlatIndex(
                 codec, get("vectors", codec.dtype, 2, False), partial(archive.verify, "vectors")
             )
             if self.gallery.stored[0].nbytes != codec.size:
@@ -183,7 +183,10 @@ class IndexFile:
         pairs = [pair for each in added.values() for pair in each]
         self.added, self._first_added = [entry for entry, _ in pairs], len(self.gallery)
         codes = np.array([code for _, code in pairs], np.uint8).reshape(-1, codec.size)
-        self._added, self.deleted = Flat(codec, codes.view(codec.dtype)), np.array(sorted(deleted), np.int64)
+        self._added, self.deleted = (
+            FlatIndex(codec, codes.view(codec.dtype)),
+            np.array(sorted(deleted), np.int64),
+        )
         if not (len(self) and ((self.deleted >= 0) & (self.deleted < len(self.gallery))).all()):
             raise ValueError
 

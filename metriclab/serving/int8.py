@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageDraw
 
-from metriclab.runs.runtime import Graph, as_batch
-from metriclab.serving.costs import describe_cost
+from metriclab.runs.onnx_runtime import Graph, as_batch
+from metriclab.serving.compression_loss import describe_cost
 from metriclab.serving.embeddings import HeldOut
 from metriclab.serving.graphs import OnnxModel, exported
 
@@ -21,7 +21,7 @@ _SCALES = 32  # photos that set the scales
 
 def quantise(model: "Model") -> OnnxModel:
     """A no-match threshold must be set in the precision that is served, so held-out photos come along."""
-    from metriclab.runs.conversion import quantised
+    from metriclab.runs.onnx_weights import quantised
     from metriclab.serving.collection import held_out_photos
 
     whole, parts = exported(model.stored), held_out_photos(model)
@@ -51,10 +51,10 @@ def cost_of_int8(model: "Model", given: "Samples | None" = None) -> str:
 
 def _pixels(model: "Model", samples: "Samples", count: int) -> tuple[list[np.ndarray], np.ndarray]:
     from metriclab.data.decoding import BrokenImage
-    from metriclab.data.samples import encode, sample_of
+    from metriclab.data.samples import balanced_subset, factorize
 
     pixels = {}
-    for row in sample_of(encode(samples.labels)[1], count, per_turn=10).tolist():
+    for row in balanced_subset(factorize(samples.labels)[1], count, per_turn=10).tolist():
         try:
             pixels[row] = model.preprocessing(samples.image(row))
         except BrokenImage:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from metriclab.evaluation.blocks import blocks, in_threads
-from metriclab.serving.neighbours import NEIGHBOURS, Flat, Inverted, as_lists, exclude_self
+from metriclab.serving.neighbours import NEIGHBOURS, FlatIndex, IVFIndex, as_lists, exclude_self
 
 EXACT_UP_TO = 50_000
 RECALL = 0.98  # aimed at on one sample of queries; what an index states is measured on another
@@ -18,8 +18,8 @@ _POINTS_PER_LIST, _ITERATIONS = 40, 8  # of k-means
 
 
 def build_gallery(
-    gallery: Flat, exact_up_to: int, old: Flat | Inverted | None
-) -> tuple[Flat | Inverted, np.ndarray]:
+    gallery: FlatIndex, exact_up_to: int, old: FlatIndex | IVFIndex | None
+) -> tuple[FlatIndex | IVFIndex, np.ndarray]:
     """The gallery as it is to be searched, and for each of its rows the row that it was.
 
     The centroids of `old` serve again until the gallery has grown or shrunk about twofold.
@@ -28,7 +28,7 @@ def build_gallery(
         return gallery, np.arange(len(gallery))
     vectors, sample = gallery.vectors, np.random.default_rng(0).permutation(len(gallery))
     count = min(2 * math.isqrt(len(vectors)), len(vectors) // _POINTS_PER_LIST)
-    if isinstance(old, Inverted) and old.codec is gallery.codec and 0.7 < len(old.centroids) / count < 1.4:
+    if isinstance(old, IVFIndex) and old.codec is gallery.codec and 0.7 < len(old.centroids) / count < 1.4:
         centroids = old.centroids
     else:
         centroids = _k_means(vectors[sample[-count * _POINTS_PER_LIST :]], count)
@@ -44,7 +44,7 @@ def build_gallery(
     order = assignments.argsort(kind="stable")
     starts = assignments[order].searchsorted(np.arange(len(centroids) + 1))
     lists = as_lists(gallery.codes, order, starts, gallery.codec)
-    return Inverted(gallery.codec, lists, starts, centroids, probes, float((checking < probes).mean())), order
+    return IVFIndex(gallery.codec, lists, starts, centroids, probes, float((checking < probes).mean())), order
 
 
 def _k_means(points: np.ndarray, count: int) -> np.ndarray:

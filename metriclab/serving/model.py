@@ -16,7 +16,7 @@ from metriclab.data.transforms import Preprocessing
 from metriclab.errors import InputError, listed
 from metriclab.evaluation.arrays import as_array, refuse_rows
 from metriclab.paths import is_npz
-from metriclab.runs.runtime import as_batch
+from metriclab.runs.onnx_runtime import as_batch
 from metriclab.runs.stored import NotExportable, StoredModel
 from metriclab.serving import hardware, int8
 from metriclab.serving.embeddings import Embeddings, HeldOut

@@ -50,7 +50,7 @@ def neighbours_within(queries: np.ndarray, gallery: np.ndarray, k: int) -> np.nd
 
 
 @dataclass(frozen=True, eq=False)
-class Flat:
+class FlatIndex:
     """All the codes in one array."""
 
     codec: Codec
@@ -75,7 +75,7 @@ class Flat:
 
 
 @dataclass(frozen=True, eq=False)
-class Inverted:
+class IVFIndex:
     """An inverted file (IVF): a list of codes for each k-means cluster, which FAISS searches in place."""
 
     codec: Codec
@@ -178,7 +178,7 @@ def lists_header(starts: np.ndarray, codec: Codec) -> bytes:
 
 
 def as_lists(codes: np.ndarray, order: np.ndarray, starts: np.ndarray, codec: Codec) -> np.ndarray:
-    """The `lists` of an `Inverted` whose rows are `codes[order]`."""
+    """The `lists` of an `IVFIndex` whose rows are `codes[order]`."""
     content = bytearray(lists_header(starts, codec))
     for start, stop in pairwise(starts.tolist()):
         content += codes[order[start:stop]].tobytes() + np.arange(start, stop, dtype=np.int64).tobytes()

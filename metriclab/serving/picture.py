@@ -13,7 +13,7 @@ from metriclab.errors import InputError
 from metriclab.outputs import Kind, output_file
 from metriclab.serving.index import Result
 from metriclab.serving.photos import as_photos
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 MOST_ROWS, MOST_COLUMNS = 50, 20
 _SOFTWARE = "metriclab search --picture"
@@ -60,7 +60,7 @@ def save_picture(results: Sequence[Result], path: str | Path, queries: Any = Non
             _tile(sheet, 3 * _GAP + column * width, top, photo, heading, note)
     exif = Image.Exif()
     exif[ExifTags.Base.Software] = _SOFTWARE
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         sheet.save(scratch, Image.registered_extensions()[suffix], quality=90, exif=exif)
 
 

@@ -11,7 +11,7 @@ from metriclab.outputs import output_file
 from metriclab.paths import is_npz
 from metriclab.range_checks import require_count
 from metriclab.serving.codes import Codec, checked_dim
-from metriclab.serving.costs import describe_cost
+from metriclab.serving.compression_loss import describe_cost
 from metriclab.serving.embeddings import Embeddings, HeldOut
 from metriclab.serving.entries import FILE, SOURCE, Entry, path_under
 from metriclab.serving.index_file import INDEX, IndexFile
@@ -187,7 +187,7 @@ def _with_added(new: Contents, old: Contents) -> Contents:
 
 def _compressed(whole: Contents, model: Model, dim: int | None, codes: str) -> Contents:
     """A few photos would choose the dimensions badly for those to come, so the run's test photos help."""
-    from metriclab.data.samples import encode, sample_of
+    from metriclab.data.samples import balanced_subset, factorize
 
     test, vectors = model.held_out("test"), whole.codes
     few = len(vectors) < _MEASURED
@@ -197,7 +197,7 @@ def _compressed(whole: Contents, model: Model, dim: int | None, codes: str) -> C
     photos, source = model.held_out("val") or test, "held-out photos"
     if not photos:
         labels = np.array([entry.label for entry in whole.entries])
-        rows = sample_of(encode(labels)[1], _MEASURED, per_turn=20)
+        rows = balanced_subset(factorize(labels)[1], _MEASURED, per_turn=20)
         photos, source = HeldOut(vectors[rows], labels[rows]), "of the index's photos"
     sides = codec.query(photos.vectors), codec.decode(codec.encode(photos.vectors))
     cost = describe_cost(str(codec), photos.vectors, *sides, photos.labels, source)

@@ -21,7 +21,7 @@ from metriclab.serving.entries import Entries, Entry
 from metriclab.serving.index_file import FORMAT, KEY, TRIALS, Header, IndexFile
 from metriclab.serving.ivf import EXACT_UP_TO, build_gallery
 from metriclab.serving.model import Model
-from metriclab.serving.neighbours import Flat, Inverted
+from metriclab.serving.neighbours import FlatIndex, IVFIndex
 
 _MOST_APPENDED = 10_000  # photos added or removed, or a tenth of the index, before it is written anew
 
@@ -96,7 +96,7 @@ def write_index(
     if model.served and (model.precision == "int8" or not model.stored.card.own):
         arrays |= model.served.arrays(model.graph_precision)
     gallery, order = build_gallery(
-        Flat(contents.codec, contents.codes), exact_up_to, old.gallery if old else None
+        FlatIndex(contents.codec, contents.codes), exact_up_to, old.gallery if old else None
     )
     entries, root = [contents.entries[row] for row in order.tolist()], contents.root
     parts = {"val": model.held_out("val"), "test": model.held_out("test"), "queries": contents.queries}
@@ -108,7 +108,7 @@ def write_index(
         str(root or ""),
         os.path.relpath(root, path.parent) if root and root.drive == path.drive else "",
         list(contents.mounts),
-        gallery.probes if isinstance(gallery, Inverted) else 1,
+        gallery.probes if isinstance(gallery, IVFIndex) else 1,
         gallery.recall,
         calibration.source,
         {part: photos.labels.tolist() for part, photos in held_out.items()},
@@ -120,7 +120,7 @@ def write_index(
         calibration.known_source,
         calibration.confidence,
     )
-    if isinstance(gallery, Inverted):
+    if isinstance(gallery, IVFIndex):
         arrays |= {
             "cells.lists": gallery.lists,
             "cells.starts": gallery.starts,

@@ -13,7 +13,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
-from metriclab.storage import replacing, require_format
+from metriclab.storage import atomic_write, require_format
 from metriclab.training.distributed import Rank
 from metriclab.training.signals import HeldSignals
 from metriclab.training.steps import AfterStep, validates_after
@@ -36,7 +36,7 @@ class AtomicCheckpoints(TorchCheckpointIO):
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with replacing(path) as scratch:
+            with atomic_write(path) as scratch:
                 with scratch.open("wb") as file:
                     torch.save(checkpoint | {"format": FORMAT}, file)
                 if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(scratch):

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 from metriclab.training.steps import AfterStep, is_logged
 
 Row = dict[str, float]
@@ -73,7 +73,7 @@ class Curves(AfterStep):
 
     def _rewrite(self) -> None:
         self.columns = ["step", *sorted({name for row in self.rows for name in row} - {"step"})]
-        with replacing(self.path) as path, path.open("w", newline="", encoding="utf-8") as file:
+        with atomic_write(self.path) as path, path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self.columns)
             writer.writeheader()
             writer.writerows(self.rows)

@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from metriclab.data.samples import encode
+from metriclab.data.samples import factorize
 from metriclab.errors import InputError
 from metriclab.models.datasets import Items, Labelled, groups_of, labels_of
 from metriclab.range_checks import require_count
@@ -79,7 +79,7 @@ class MetricDataModule(LightningDataModule):
         self.num_workers = require_count("num_workers", num_workers, 0)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.eval_batch_size = require_count("eval_batch_size", eval_batch_size or batch_size)
-        self.classes, self.labels = encode(labels_of(train))
+        self.classes, self.labels = factorize(labels_of(train))
         self.stream = self._new_stream()
         self._held_out: dict[str, Labelled] = {}
 

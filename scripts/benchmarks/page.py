@@ -9,7 +9,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 from .harness import Bench
 
@@ -40,5 +40,5 @@ def write(page: Path, slot: str, bench: Bench) -> None:
     before, rest = text.split(start)
     _, after = rest.split(end)
     lines = [before + start, "", HEADER, *bench.rows, "", footer(bench), "", end + after]
-    with replacing(page) as path:
+    with atomic_write(page) as path:
         path.write_text("\n".join(lines), encoding="utf-8")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from metriclab.cli.main import main
-from metriclab.experiments.fitting.csv_reader import CsvReader
-from metriclab.experiments.fitting.rows import Columns
+from metriclab.experiments.tabular.csv_reader import CsvReader
+from metriclab.experiments.tabular.rows import Columns
 
 ROWS = 120
 SMALL = ("--set", "n_estimators=10")
@@ -233,7 +233,7 @@ def test_refuses_bad_arrays(refusal, arrays, tmp_path, change, message):
 
 
 def test_loads_neither_torch_nor_hydra():
-    code = "import sys, metriclab.experiments.fitting.job; print({'torch', 'hydra'} & sys.modules.keys())"
+    code = "import sys, metriclab.experiments.tabular.job; print({'torch', 'hydra'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

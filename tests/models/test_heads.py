@@ -15,7 +15,7 @@ def seeded():
 
 def started(kind, features, labels):
     head = kind.create(features.shape[1])
-    head.load_state_dict(next(kind.starts(head, features, labels))[1])
+    head.load_state_dict(next(kind.initial_states(head, features, labels))[1])
     return head
 
 

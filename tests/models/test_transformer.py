@@ -28,7 +28,7 @@ def encoder(name="test_vit", **settings):
     return network
 
 
-@pytest.mark.parametrize("cut", [0, 1])
+@pytest.mark.parametrize("first_late", [0, 1])
 @pytest.mark.parametrize(
     "options",
     [
@@ -40,15 +40,15 @@ def encoder(name="test_vit", **settings):
         {"global_pool": "map", "class_token": False},
     ],
 )
-def test_the_halves_give_timms_own_values_and_gradients(options, cut):
+def test_early_and_late_blocks_give_timms_own_values_and_gradients(options, first_late):
     body, images = vit(**options), torch.randn(3, 3, 48, 48).double()
     assert transformer.is_plain(body)
-    tokens, weights = transformer.lower_half(body, images, cut), list(body.parameters())
-    found, expected = transformer.upper_half(body, tokens, cut, False, 0), body(images)
+    tokens, weights = transformer.early_blocks(body, images, first_late), list(body.parameters())
+    found, expected = transformer.late_blocks(body, tokens, first_late, False, 0), body(images)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), weights) for x in (found, expected)))
     patches = body.forward_features(images)[:, body.num_prefix_tokens :]
-    torch.testing.assert_close(transformer.upper_half(body, tokens, cut, True, 0), patches)
+    torch.testing.assert_close(transformer.late_blocks(body, tokens, first_late, True, 0), patches)
 
 
 def test_other_kinds_of_attention_are_left_to_timm():
@@ -81,7 +81,7 @@ def test_smaller_images_get_the_tokens_that_timm_gives_at_a_dynamic_size(options
     body, dynamic = (vit(**options, dynamic_img_size=flag).float() for flag in (False, True))
     dynamic.load_state_dict(body.state_dict())
     images = torch.randn(2, 3, 32, 32)
-    found = transformer.upper_half(body, transformer.lower_half(body, images, 1), 1, False, 0)
+    found = transformer.late_blocks(body, transformer.early_blocks(body, images, 1), 1, False, 0)
     torch.testing.assert_close(found, dynamic(images), atol=1e-4, rtol=0)
     assert not body.dynamic_img_size
 

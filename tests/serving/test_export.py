@@ -9,7 +9,7 @@ from metriclab import load
 from metriclab.errors import RunError
 from metriclab.models.backbone import Backbone
 from metriclab.models.embedder import Embedder, Head
-from metriclab.runs import exporting
+from metriclab.runs import onnx_export
 from metriclab.runs.model import save_model
 from metriclab.serving import export_onnx
 
@@ -43,8 +43,8 @@ def saved(folder, network):
 
 
 def test_a_file_that_fails_the_check_is_not_kept(tmp_path, monkeypatch):
-    head, convert = saved(tmp_path, Embedder(None, Head(6, 4))), exporting._convert
-    monkeypatch.setattr(exporting, "_convert", lambda _, *rest: convert(Head(6, 4).eval(), *rest))
+    head, convert = saved(tmp_path, Embedder(None, Head(6, 4))), onnx_export._convert
+    monkeypatch.setattr(onnx_export, "_convert", lambda _, *rest: convert(Head(6, 4).eval(), *rest))
     with pytest.raises(RunError, match="from PyTorch's"):
         export_onnx(head, tmp_path / "out/head.onnx")
     assert not list((tmp_path / "out").iterdir())

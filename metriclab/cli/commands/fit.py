@@ -75,8 +75,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _fit(args: argparse.Namespace) -> int:
-    from metriclab.experiments.fitting.job import FitJob, fit_table
-    from metriclab.experiments.fitting.rows import Columns
+    from metriclab.experiments.tabular.job import FitJob, fit_table
+    from metriclab.experiments.tabular.rows import Columns
 
     result = fit_table(
         FitJob(

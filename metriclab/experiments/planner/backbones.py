@@ -41,11 +41,11 @@ class Shortlist:
         loaded = ((name, encoder) for name in names if (encoder := self._if_available(name, given)))
         own = self.settings.backbone.name
         name, self.encoder = next(loaded, None) or (own, self._load(own, given))
-        decode, novelty = self._probe(name, self.encoder)
+        decode, middle_to_end = self._probe(name, self.encoder)
         given = replace(given, decode=decode) if self.clock.limit else given
         if not self.candidates[0].depth:
             given = replace(given, sizes=tuple(size for size in given.sizes if self._takes(size)))
-        return replace(given, novelty=novelty) if novelty else given
+        return replace(given, middle_to_end=middle_to_end) if middle_to_end else given
 
     def widen(self, given: Conditions, seconds: float) -> Conditions:
         """Make the further probes that a run of `seconds` would repay, the most telling first."""
@@ -58,7 +58,7 @@ class Shortlist:
         if others and spare >= (1 if given.domain_shift < 0.3 else 8):
             self._try(SMALL[1], given)
             spare -= 1
-        if "data.image_size" not in given.fixed and spare >= 4:
+        if "data.image_size" not in given.user_settings and spare >= 4:
             size = _LARGER // first.patch * first.patch
             larger = self.probes.score_at(self.encoder, size)
             slope = (larger - first.score) / math.log2(size / PROBE_SIZE)
@@ -72,7 +72,7 @@ class Shortlist:
         return given
 
     @cached_property
-    def is_sided(self) -> bool:
+    def flips_hurt(self) -> bool:
         """Whether mirror images are any harder to match. Pretraining has hidden most of the difference."""
         size = PROBE_SIZE if self.candidates[0].depth else self.encoder.spec.preprocessing.size
         plain = self.candidates[0].score or self.probes.score_at(self.encoder, size)
@@ -104,19 +104,21 @@ class Shortlist:
             self._probe(name, encoder)
 
     def _probe(self, name: str, encoder: Encoder) -> tuple[float, float | None]:
-        """Add a candidate. Returns the seconds to decode a photo, and the photos' novelty."""
+        """Add a candidate. Returns the seconds to decode a photo, and `Conditions.middle_to_end`."""
         assert self.settings.backbone
-        found, novelty = self.probes.look_at(name, encoder, not self.settings.backbone.from_scratch)
+        found, middle_to_end = self.probes.look_at(name, encoder, not self.settings.backbone.from_scratch)
         decode = self.probes.decode_seconds(encoder)
         seconds = max(found.seconds - decode, found.seconds / 10, 1e-6)
         if not self.clock.limit:
             seconds = REFERENCE.seconds * (_BASE_COST if name in BASE else 1)
         if found.score:
-            middle = "" if self.candidates else f", and {(novelty or 0) * found.score:.1f} in its middle"
+            middle = (
+                "" if self.candidates else f", and {(middle_to_end or 0) * found.score:.1f} in its middle"
+            )
             self.findings.append(f"{name} scores {found.score:.1f} at {PROBE_SIZE} px{middle}.")
         handicap = _MARGIN * (name in (SMALL[1], BASE[1]) and bool(self.candidates))
         self.candidates.append(replace(found, seconds=seconds, score=found.score - handicap))
-        return decode, novelty
+        return decode, middle_to_end
 
     def _takes(self, size: int) -> bool:
         with suppress(InputError):

@@ -29,10 +29,10 @@ def conditions_of(settings: Settings, data: Data, names: set[str], checking: flo
     assert backbone
     assert size
     work, unit = workload_of(data, settings, validations=2), size_unit(backbone)
-    fixed = {name: value for name, value in flatten(settings.config).items() if name not in names}
-    fixed = {name: value for name, value in fixed.items() if value != "auto"}
+    user_settings = {name: value for name, value in flatten(settings.config).items() if name not in names}
+    user_settings = {name: value for name, value in user_settings.items() if value != "auto"}
     if not backbone.takes_images or settings.run.init_from:  # such a network may take one size only
-        fixed["data.image_size"] = size
+        user_settings["data.image_size"] = size
     batch = 32 if {"loss.scale", "batch_size"} <= names else settings.run.batch_size
     batch *= trainer.accumulate_grad_batches
     steps = None if "trainer.max_steps" in names else trainer.max_steps
@@ -42,7 +42,7 @@ def conditions_of(settings: Settings, data: Data, names: set[str], checking: flo
         size,
         tuple(sorted({size, *range(2 * unit, min(backbone.input_config.size, 224) + 1, unit)})),
         _room_for_tokens(settings, may_grow=checking is not None and "data.cache_tokens" in names),
-        fixed,
+        user_settings,
         recheck=0 if data.source.check.samples.reduced_paths is None else checking or math.inf,
         steps=by_epochs if steps == "auto" else steps,
         batch_size=batch,

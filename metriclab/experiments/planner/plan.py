@@ -95,7 +95,7 @@ class Planner:
         if (
             flips
             and "data.augmentation.flip" in self.names
-            and (seen < 3 * recipe.sample or shortlist.is_sided)
+            and (seen < 3 * recipe.sample or shortlist.flips_hurt)
         ):
             values["data.augmentation.flip"] = False
         classes, devices = len(set(self.data.splits.train.labels.tolist())), self.rank.count

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from metriclab.console import progress_bar
-from metriclab.data.samples import Samples, encode, sample_of
+from metriclab.data.samples import Samples, balanced_subset, factorize
 from metriclab.data.splits import Splits
 from metriclab.errors import InputError
 from metriclab.evaluation import evaluate
@@ -37,10 +37,10 @@ class Probes:
         rows = np.sort(
             np.concatenate([splits.rows[part] for part in ("train", "val") if part in splits.rows])
         )
-        labels = encode(splits.samples.labels[rows])[1]
+        labels = factorize(splits.samples.labels[rows])[1]
         if (paired := np.bincount(labels)[labels] > 1).any():
             rows, labels = rows[paired], labels[paired]
-        return cls(splits.samples.take(rows[sample_of(labels, count, _PER_CLASS)]), rank)
+        return cls(splits.samples.take(rows[balanced_subset(labels, count, _PER_CLASS)]), rank)
 
     def decode_seconds(self, encoder: Encoder) -> float:
         rows = np.arange(len(self.samples))[:: max(1, len(self.samples) // 24)]
@@ -50,12 +50,12 @@ class Probes:
     def look_at(self, name: str, encoder: Encoder, pretrained: bool) -> tuple[Candidate, float | None]:
         """The candidate and, for a transformer, the score of its middle over that of its end."""
         body: Any = encoder.network.body
-        if not (pretrained and encoder.network.cut is not None):
+        if not (pretrained and encoder.network.first_trained_block is not None):
             few, size = replace(self, samples=self.samples.take(slice(64))), encoder.spec.preprocessing.size
             seconds = min(few._features(encoder, size)[1] for _ in range(2))  # a first pass is slow
             return Candidate(name, seconds * (PROBE_SIZE / size) ** 2), None
         depth = len(blocks_of(body))
-        encoder.network.cut = 2 * depth // 3
+        encoder.network.first_trained_block = 2 * depth // 3
         both, seconds = self._features(encoder, PROBE_SIZE, _MiddleAndEnd(encoder))
         middle, end = self._score(both[:, : -encoder.width]), self._score(both[:, -encoder.width :])
         shape = both.shape[1] - encoder.width, depth, body.patch_embed.patch_size[0], body.num_prefix_tokens
@@ -82,10 +82,12 @@ class Probes:
         return features.float(), seconds / len(rows)
 
     def _score(self, features: Tensor) -> float:
-        labels, kind, scores = encode(self.samples.labels)[1], WhiteningHead(), []
+        labels, kind, scores = factorize(self.samples.labels)[1], WhiteningHead(), []
         for fitted in (labels % 2 == 0, labels % 2 == 1) if labels.max() >= 3 else ():
             head, scored = kind.create(features.shape[1]), self.samples.take(np.flatnonzero(~fitted))
-            head.load_state_dict(next(kind.starts(head, features[fitted], torch.tensor(labels[fitted])))[1])
+            head.load_state_dict(
+                next(kind.initial_states(head, features[fitted], torch.tensor(labels[fitted])))[1]
+            )
             try:
                 with torch.no_grad():
                     scores.append(evaluate(head(features[~fitted]), scored.labels, groups=scored.groups))
@@ -95,14 +97,14 @@ class Probes:
 
 
 class _MiddleAndEnd(nn.Module):
-    """The mean of the patch tokens at a transformer's cut, and beside it the network's own features."""
+    """The mean of the patch tokens after a transformer's early blocks, beside the network's own features."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens = self.encoder.network.lower(self.encoder.normalised(images)).float()
+        tokens = self.encoder.network.early_blocks(self.encoder.normalised(images)).float()
         patches = tokens[:, self.encoder.network.body.num_prefix_tokens :]
         middle = nn.functional.layer_norm(patches, patches.shape[-1:]).mean(1)
         return torch.cat([middle, self.encoder(tokens)], 1)

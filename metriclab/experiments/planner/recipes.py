@@ -56,9 +56,9 @@ class Conditions:
     size: int  # what `data.image_size=auto` gives
     sizes: tuple[int, ...]  # that the backbone can take
     token_bytes: float  # the most that may be cached
-    fixed: Mapping[str, Any]  # what the user set, by dotted name
+    user_settings: Mapping[str, Any]  # by dotted name
     decode: float = 5e-4  # seconds for a photo
-    novelty: float = 0.7  # the probe's score in the middle of the network, over that at its end
+    middle_to_end: float = 0.7  # the probe's score in the middle of the network, over that at its end
     size_gain: float | None = None  # points of MAP@R for each doubling of the side, if a probe has told
     recheck: float = 0.0  # seconds that another size costs, for large photos must be reduced anew
     steps: int | None = None  # if the user set them
@@ -68,11 +68,11 @@ class Conditions:
     @property
     def domain_shift(self) -> float:
         """From 0, for photos like those of the pretraining, to 1."""
-        return min(max((self.novelty - 0.7) / 0.35, 0), 1) ** 2
+        return min(max((self.middle_to_end - 0.7) / 0.35, 0), 1) ** 2
 
     @property
     def most_epochs(self) -> float:
-        return 4 + 26 * min(self.novelty, 1)
+        return 4 + 26 * min(self.middle_to_end, 1)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Recipe:
         plenty = math.sqrt(min(given.work.train / 2000, 1))
         # Twice the photos gain almost nothing on birds, 2 points on cars and 6 on people. Repeats gain less.
         doublings = 0.58 * math.log2(min(self.sample, seen)) + 0.42 * math.log2(seen)
-        gain = net.score + 5.5 * min(given.novelty, 1.1) ** 1.3 * doublings
+        gain = net.score + 5.5 * min(given.middle_to_end, 1.1) ** 1.3 * doublings
         gain += 1.5 * shift * math.log2(min(seen, 3000))  # a hundred steps leave much undone
         gain += 0.3 * math.log2(head_fit_images(self.sample))
         # Most of a larger size's gain comes from scoring at it, even where training was at three quarters.
@@ -158,7 +158,7 @@ class Recipe:
 
 def default_seconds(given: Conditions) -> float:
     """The time of a run with no limit: half as much again as `backbone=dinov2_small` takes by default."""
-    size, rows = given.fixed.get("data.image_size", given.size), given.work.train
+    size, rows = given.user_settings.get("data.image_size", given.size), given.work.train
     steps = min(max(8 * rows, 6400), 640_000) // given.batch_size if given.steps is None else given.steps
     usual = Recipe(REFERENCE, size, size, rows, *(() if given.frozen else (4, 0.5)))
     return 1.5 * usual.seconds(given, steps)
@@ -170,7 +170,7 @@ def head_fit_images(sample: int) -> int:
 
 def learning_rate(recipe: Recipe, given: Conditions, steps: int, batch_size: int) -> float:
     """For AdamW on a transformer. Near the pretraining, a longer run must not move the weights further."""
-    lr = (2e-5 + 8e-5 * min(given.novelty, 1.2) ** 1.5) * (1.7 if recipe.freeze_mlp else 1)
+    lr = (2e-5 + 8e-5 * min(given.middle_to_end, 1.2) ** 1.5) * (1.7 if recipe.freeze_mlp else 1)
     lr *= (recipe.backbone.depth / 3 / recipe.blocks) ** 0.3 * (384 / recipe.backbone.width) ** 0.5
     lr *= (min(batch_size, 128) / 32) ** 0.5 * min(150 / max(steps, 1), 1) ** (
         0.4 - 0.25 * given.domain_shift
@@ -183,17 +183,17 @@ def recipes(backbone: Candidate, given: Conditions) -> Iterator[Recipe]:
 
     def options(field: str, usual: Any, unset: Any = None) -> Any:
         name = _SETTINGS[field]
-        return [given.fixed[name] or unset] if name in given.fixed else usual
+        return [given.user_settings[name] or unset] if name in given.user_settings else usual
 
     rows, depth = given.work.train, 0 if given.frozen else backbone.depth
     samples = sorted({rows, *(n for cuts in range(40) if (n := int(rows * 0.7**cuts)) >= _LEAST_SAMPLE)})
-    sixths = (1, 2, 3, 4) if given.fixed.get("data.cache_tokens") else (1, 2, 3, 4, 6)
+    sixths = (1, 2, 3, 4) if given.user_settings.get("data.cache_tokens") else (1, 2, 3, 4, 6)
     savings = product(
         options("blocks", sorted({math.ceil(depth * count / 6) for count in sixths}), depth),
         options("drop", (0.0, 0.25, 0.5), 0.0),
         options("freeze_mlp", (False, True), False),
     )
-    least = min(given.fixed.get("data.train_size") or 0, max(given.sizes))
+    least = min(given.user_settings.get("data.train_size") or 0, max(given.sizes))
     sizes = options("size", [size for size in given.sizes if size >= least])
     for saving, size in product(savings if depth else [()], sizes):
         smaller = [each for each in given.sizes if 0.6 * size <= each < size and depth]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from metriclab.experiments.code import described
+from metriclab.experiments.code_digests import described
 from metriclab.experiments.dataset import Source
 from metriclab.experiments.planner.clock import Clock, seconds_of
 from metriclab.experiments.planner.plan import Planner
@@ -21,7 +21,7 @@ from metriclab.runs.config import Config, flatten, hyperparameters
 from metriclab.runs.folder import RunFolder, read_json
 from metriclab.runs.migrations import keeps_format1_split
 from metriclab.runs.stored import StoredModel
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 from metriclab.training.distributed import Rank
 
 _FORMAT = 1
@@ -116,5 +116,5 @@ def _shared(run: Path | None) -> Iterator[dict[str, Any]]:
     path = sweep / "plans.json"
     with FileLock(sweep / ".plans.lock"):
         yield (plans := read_json(path, _FORMAT)["plans"] if path.is_file() else {})
-        with replacing(path) as scratch:
+        with atomic_write(path) as scratch:
             scratch.write_text(json.dumps({"format": _FORMAT, "plans": plans}, indent=2) + "\n")

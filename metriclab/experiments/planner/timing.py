@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from metriclab.allocator import memory_reused
-from metriclab.data.samples import encode, sample_of
+from metriclab.data.samples import balanced_subset, factorize
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.planner.clock import timed
 from metriclab.experiments.planner.costs import Costs
@@ -29,8 +29,8 @@ def measure(experiment: Experiment, rank: Rank, seconds: float, build_seconds: f
     if resolved.cache_tokens and model.encoder:
         fixed = FrozenBlocks(model.encoder)
     network = Embedder(None, model.head) if resolved.cache_features else model
-    labels = encode(data.parts["train"].labels)[1]
-    rows = sample_of(labels, 256 if rank.device.type != "cpu" else 16 if seconds < 2 else 48)
+    labels = factorize(data.parts["train"].labels)[1]
+    rows = balanced_subset(labels, 256 if rank.device.type != "cpu" else 16 if seconds < 2 else 48)
     samples, few = data.parts["train"].take(rows), np.arange(len(rows))
 
     def passes(size: int | None) -> tuple[Inputs, float, float]:

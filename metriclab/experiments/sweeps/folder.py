@@ -13,14 +13,14 @@ from filelock import FileLock
 from metriclab import __version__
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
-from metriclab.experiments.code import with_code
+from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.config import Draft, PairingError
 from metriclab.experiments.overrides import key_of
 from metriclab.experiments.planner.settings import planned_in, with_plan
 from metriclab.experiments.sweeps.planning import Job
 from metriclab.runs.config import Config, differences, flatten
 from metriclab.runs.folder import RunFolder, read_json
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 FORMAT = 1
 _FIELDS = ("name", "overrides", "status", "reason", "digest")
@@ -137,7 +137,7 @@ class SweepFolder:
         with FileLock(self.path / ".sweep.lock"):
             yield (listed := self.jobs())
             jobs = [{name: getattr(job, name) for name in _FIELDS} for job in listed.values()]
-            with replacing(self.file) as scratch:
+            with atomic_write(self.file) as scratch:
                 scratch.write_text(json.dumps({"format": FORMAT, "jobs": jobs}, indent=2) + "\n")
 
 

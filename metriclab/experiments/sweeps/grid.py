@@ -7,7 +7,7 @@ from pathlib import Path
 
 from metriclab.console import say, without_repeats
 from metriclab.errors import InputError
-from metriclab.experiments.code import with_code
+from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.opening import folder_for
 from metriclab.experiments.run import run_experiment
 from metriclab.experiments.settings import Settings

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from metriclab.choices import config_groups
 from metriclab.errors import InputError
-from metriclab.experiments.code import with_code
+from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.config import Draft, PairingError, compose_draft, compose_hydra
 from metriclab.experiments.overrides import grid, key_of, values_of
 from metriclab.experiments.sections import check_plain_values

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from metriclab.experiments.config import Draft, compose_draft
 from metriclab.runs.config import flatten
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 
 def write_experiment(draft: Draft, path: Path, comment: str) -> None:
@@ -26,5 +26,5 @@ def write_experiment(draft: Draft, path: Path, comment: str) -> None:
     content = {"defaults": [{f"override /{group}": choice} for group, choice in choices.items()]}
     text = yaml.safe_dump(content, sort_keys=False) + "\n" + (OmegaConf.to_yaml(changed) if changed else "")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(f"# @package _global_\n# {comment}\n{text}", encoding="utf-8")

@@ -33,7 +33,6 @@ class Winner:
 
     name: str  # of the method's folder
     values: dict[str, Any]
-    score: float  # validation MAP@R
     experiment: Path
 
 
@@ -118,7 +117,7 @@ def _conclude(search: Search, winners: list[Winner], runs: list[tuple[str, Confi
     draft = search.draft.with_values(best.params)
     file = search.sweep.path / "configs" / "experiment" / f"{_experiment_name(search.name)}.yaml"
     write_experiment(draft, file, f"Tuned: trial {best.number}, validation MAP@R {100 * best.values[0]:.2f}.")
-    winners.append(Winner(search.name, best.params, best.values[0], file))
+    winners.append(Winner(search.name, best.params, file))
     say(f"{search.name}  best: trial {best.number}  {as_words(best.params)}")
 
     _set_aside_outdated(search.path, best.params)

@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from metriclab.console import say
 from metriclab.errors import InputError, RunError
-from metriclab.experiments.code import with_code
+from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.config import Draft
 from metriclab.experiments.experiment import build_experiment
 from metriclab.experiments.opening import as_started

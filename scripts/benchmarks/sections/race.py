@@ -14,7 +14,7 @@ from metriclab import evaluate, load, train
 from metriclab.console import console
 from metriclab.data.readers.cars import read_cars
 from metriclab.data.readers.cub import read_cub
-from metriclab.data.samples import Samples, encode
+from metriclab.data.samples import Samples, factorize
 from metriclab.data.splits import Splits, split_samples
 from metriclab.models.batches import Images, embed
 from metriclab.models.precision import compute_dtype
@@ -65,7 +65,7 @@ def ours(race: Race, root: Path, test: Samples, goal: float) -> Timed:
 
 
 def theirs(race: Race, splits: Splits, test: Samples) -> Timed:
-    data = files(splits.train), encode(splits.train.labels)[1]
+    data = files(splits.train), factorize(splits.train.labels)[1]
     options = race.peer_lr, race.peer_seconds, torch.bfloat16 == DTYPE
     trained, steps = peers.fine_tune(DINO, race.size, *data, *options)
     scores = evaluate(trained(files(test)), test.labels) | {"steps": steps}

@@ -9,7 +9,7 @@ import numpy as np
 from faiss.contrib.ivf_tools import add_preassigned
 
 from metriclab.serving import Embeddings, Index, Model, load, update_index
-from metriclab.serving.neighbours import Flat, Inverted
+from metriclab.serving.neighbours import FlatIndex, IVFIndex
 
 from ..harness import Bench, Timed, close
 from ..inputs import RESNET, photos, saved_model
@@ -40,11 +40,11 @@ def gallery(model: Model, vectors: np.ndarray, labels: np.ndarray) -> Embeddings
     return Embeddings(vectors, [path.partition("/")[0] for path in paths], paths, model.fingerprint)
 
 
-def faiss_index(cells: Flat | Inverted) -> faiss.Index:
+def faiss_index(cells: FlatIndex | IVFIndex) -> faiss.Index:
     """A bare FAISS index with our cells and probes, so that both sides have the same recall."""
     flat = faiss.IndexFlatIP(dim := cells.codec.dim)
-    flat.add(cells.centroids if isinstance(cells, Inverted) else cells.vectors)
-    if isinstance(cells, Flat):
+    flat.add(cells.centroids if isinstance(cells, IVFIndex) else cells.vectors)
+    if isinstance(cells, FlatIndex):
         return flat
     index = faiss.IndexIVFFlat(flat, dim, flat.ntotal, faiss.METRIC_INNER_PRODUCT)
     add_preassigned(index, cells.vectors, np.arange(flat.ntotal).repeat(np.diff(cells.starts)))

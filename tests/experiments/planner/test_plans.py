@@ -260,8 +260,8 @@ def test_a_check_that_would_outlast_the_limit_is_not_waited_for(run, machine, mo
         opened.append(path)
         return open_image(path)
 
-    monkeypatch.setattr("metriclab.data.inspection.open_image", slowly)
-    monkeypatch.setattr("metriclab.data.inspection.in_threads", map)
+    monkeypatch.setattr("metriclab.data.file_scan.open_image", slowly)
+    monkeypatch.setattr("metriclab.data.file_scan.in_threads", map)
     run("a", "time_limit=30s", code=2)
     assert "The least that can be met" in capsys.readouterr().err
     assert len(opened) < 50

@@ -38,9 +38,9 @@ def test_the_steps_fill_the_time():
     assert costs.total(work, steps) <= 300 < costs.total(work, steps + 1)
 
 
-@pytest.mark.parametrize("novelty", [0.2, 1.1])
-def test_a_recipe_fits_and_more_time_is_never_worse(novelty):
-    given, gains, names = replace(GIVEN, novelty=novelty), [], []
+@pytest.mark.parametrize("middle_to_end", [0.2, 1.1])
+def test_a_recipe_fits_and_more_time_is_never_worse(middle_to_end):
+    given, gains, names = replace(GIVEN, middle_to_end=middle_to_end), [], []
     for seconds in (20, 60, 300, 3000):
         recipe, steps = best_recipe([REFERENCE, BASE], given, seconds)
         assert recipe.seconds(given, steps) <= seconds
@@ -51,7 +51,7 @@ def test_a_recipe_fits_and_more_time_is_never_worse(novelty):
 
 
 def test_unfamiliar_photos_get_more_blocks_and_a_higher_rate():
-    near, far = replace(GIVEN, novelty=0.2), replace(GIVEN, novelty=1.1)
+    near, far = replace(GIVEN, middle_to_end=0.2), replace(GIVEN, middle_to_end=1.1)
     (few, steps), (many, _) = (best_recipe([REFERENCE], given, 120) for given in (near, far))
     assert few.blocks < many.blocks
     assert 2 * learning_rate(few, near, steps, 32) < learning_rate(few, far, steps, 32)
@@ -60,10 +60,10 @@ def test_unfamiliar_photos_get_more_blocks_and_a_higher_rate():
 def test_what_is_fixed_stays():
     fixed = {"data.image_size": 98, "backbone.train_blocks": 3, "backbone.drop_tokens": 0.1}
     fixed |= {"data.train_size": None, "data.train_images": None, "backbone.freeze_mlp": False}
-    recipe, steps = best_recipe([REFERENCE], replace(GIVEN, fixed=fixed, steps=77), 600)
+    recipe, steps = best_recipe([REFERENCE], replace(GIVEN, user_settings=fixed, steps=77), 600)
     assert (recipe.settings(GIVEN.work), steps) == (fixed | {"backbone.name": REFERENCE.name}, 77)
 
 
 def test_tokens_that_must_be_cached_leave_blocks_fixed():
-    given = replace(GIVEN, novelty=1.1, fixed={"data.cache_tokens": True})
+    given = replace(GIVEN, middle_to_end=1.1, user_settings={"data.cache_tokens": True})
     assert best_recipe([REFERENCE], given, 1e5)[0].blocks < REFERENCE.depth

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from metriclab.console import say
-from metriclab.data.samples import encode, sample_of
+from metriclab.data.samples import balanced_subset, factorize
 from metriclab.experiments.caching import Cached
 from metriclab.experiments.scoring import Scorer
 from metriclab.mining.class_means import init_at_class_means
@@ -35,8 +35,8 @@ def _fit_head(kind: LinearHead, cached: Cached, scorer: Scorer) -> None:
         if kind.fit_images and type(kind) is not LinearHead:
             say("The backbone learns from scratch, so the head starts as a random one.")
         return
-    all_labels, proxies = encode(experiment.data.parts["train"].labels)[1], experiment.loss.proxies
-    rows = sample_of(all_labels, kind.fit_images)
+    all_labels, proxies = factorize(experiment.data.parts["train"].labels)[1], experiment.loss.proxies
+    rows = balanced_subset(all_labels, kind.fit_images)
     if proxies is not None:  # each needs an image of its class
         classes, firsts = np.unique(all_labels, return_index=True)
         rows = np.union1d(rows, firsts[~np.isin(classes, all_labels[rows])])
@@ -46,7 +46,7 @@ def _fit_head(kind: LinearHead, cached: Cached, scorer: Scorer) -> None:
         head.load_state_dict(start[1])
         return (scorer.validation_of(head) or {})["map@r"]
 
-    starts = cached.rank.on_rank_zero(lambda: list(kind.starts(head, features, labels)))
+    starts = cached.rank.on_rank_zero(lambda: list(kind.initial_states(head, features, labels)))
     setting, state = starts[0]
     if len(starts) > 1 and "val" in experiment.data.parts:
         setting, state = max(starts, key=on_validation)

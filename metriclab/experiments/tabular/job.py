@@ -13,15 +13,15 @@ from sklearn.preprocessing import StandardScaler
 from metriclab.errors import InputError
 from metriclab.estimators import LMNN, AlternatingDecisionForest, AlternatingRegressionForest
 from metriclab.estimators.outliers import outlying_rows, outlying_targets
-from metriclab.experiments.fitting.column_types import quoted, spelled_as
-from metriclab.experiments.fitting.csv_reader import CsvReader
-from metriclab.experiments.fitting.npz_reader import NpzReader
-from metriclab.experiments.fitting.rows import Columns, Rows
+from metriclab.experiments.tabular.column_types import quoted, spelled_as
+from metriclab.experiments.tabular.csv_reader import CsvReader
+from metriclab.experiments.tabular.npz_reader import NpzReader
+from metriclab.experiments.tabular.rows import Columns, Rows
 from metriclab.outputs import Kind, output_file
 from metriclab.paths import is_npz
 from metriclab.range_checks import require_choice, require_count
 from metriclab.spreadsheets import write_csv
-from metriclab.storage import replacing
+from metriclab.storage import atomic_write
 
 ESTIMATORS = {"lmnn": LMNN, "adf": AlternatingDecisionForest, "arf": AlternatingRegressionForest}
 LEAST_ROWS = 8
@@ -227,7 +227,7 @@ def _write(job: FitJob, path: Path, model: Pipeline, features: np.ndarray) -> No
     embeddings = model[:-1].transform(features) if job.method == "lmnn" else np.empty((len(features), 0))
     if is_npz(path):
         arrays: Any = {"predictions": predictions} | ({"embeddings": embeddings} if embeddings.size else {})
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with atomic_write(path) as scratch, scratch.open("wb") as file:
             np.savez(file, **arrays)
         return
     predictions = predictions.reshape(len(features), -1)

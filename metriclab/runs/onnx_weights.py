@@ -15,7 +15,7 @@ from onnx.external_data_helper import set_external_data
 from rich.console import Console
 
 from metriclab.console import console, say
-from metriclab.runs.runtime import WEIGHTS_FILE, Graph
+from metriclab.runs.onnx_runtime import WEIGHTS_FILE, Graph
 
 
 def split_weights(model: onnx.ModelProto) -> Graph:

@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclab.data.npz import read_npz
 from metriclab.errors import InputError
-from metriclab.experiments.fitting.rows import LARGEST, NOT_FINITE, Columns, Rows, is_row_id
+from metriclab.experiments.tabular.rows import LARGEST, NOT_FINITE, Columns, Rows, is_row_id
 
 
 class NpzReader:

@@ -12,8 +12,8 @@ from metriclab.console import say
 from metriclab.errors import root_cause
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.seeding import generators_restored
-from metriclab.runs.conversion import quiet_status, split_weights
-from metriclab.runs.runtime import Graph
+from metriclab.runs.onnx_runtime import Graph
+from metriclab.runs.onnx_weights import quiet_status, split_weights
 from metriclab.runs.stored import NotExportable
 
 _TOLERANCE = 1e-3  # of the distance between the two unit embeddings of one input

@@ -9,8 +9,8 @@ from sklearn.preprocessing import OneHotEncoder
 
 from metriclab.data.tables import Table, read_table
 from metriclab.errors import InputError
-from metriclab.experiments.fitting import column_types
-from metriclab.experiments.fitting.rows import LARGEST, NOT_FINITE, Columns, Rows, is_row_id
+from metriclab.experiments.tabular import column_types
+from metriclab.experiments.tabular.rows import LARGEST, NOT_FINITE, Columns, Rows, is_row_id
 
 MAX_CATEGORIES = 100
 _NOT_PLAIN = re.compile(r"[^\d.,eE\n+-]|[eE-]$", re.MULTILINE)

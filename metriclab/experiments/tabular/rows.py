@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from metriclab.errors import InputError
-from metriclab.experiments.fitting.column_types import counts_rows, is_id_name, is_nearly_unique
+from metriclab.experiments.tabular.column_types import counts_rows, is_id_name, is_nearly_unique
 
 # The forests compute in float32.
 LARGEST = 1e38
