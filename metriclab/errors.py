@@ -45,6 +45,11 @@ def root_cause(error: BaseException) -> BaseException:
     return root_cause(error.__cause__) if error.__cause__ else error
 
 
+def first_line(error: BaseException) -> str:
+    """The gist of another library's message."""
+    return str(error).strip().partition("\n")[0]
+
+
 def listed(items: Sequence[str], limit: int = 200) -> list[str]:
     """Indented lines for the first `limit` items, and a count of the rest."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []

@@ -44,7 +44,8 @@ def add_experiment_arguments(parser: argparse.ArgumentParser, primary: str = "tr
 
 def require_typed_paths(args: argparse.Namespace) -> None:
     """Check the paths among the overrides before torch loads, unless a job or reader may look elsewhere."""
-    from metriclab.experiments.overrides import key_of, literal_path
+    from metriclab.experiments.overrides import literal_path
+    from metriclab.runs.config import key_of
 
     typed = {key_of(item): literal_path(item) or item.partition("=")[2] for item in args.overrides}
     if args.cfg or args.config_dir or typed.keys() & {"hydra/launcher", "data._target_"}:

@@ -17,8 +17,14 @@ from metriclab.experiments.config import PairingError, compose_config
 from metriclab.experiments.dataset import sizes_of
 from metriclab.experiments.experiment import Experiment
 from metriclab.experiments.features import version_of
-from metriclab.experiments.overrides import key_of
-from metriclab.runs.config import Config, differences, hyperparameters, with_stored_defaults, with_values
+from metriclab.runs.config import (
+    Config,
+    differences,
+    hyperparameters,
+    key_of,
+    with_stored_defaults,
+    with_values,
+)
 from metriclab.runs.folder import RunFolder
 from metriclab.runs.migrations import AS_FORMAT_1, keeps_format1_split, with_stored_reading
 from metriclab.training.distributed import Rank

@@ -13,13 +13,10 @@ from hydra.errors import HydraException
 
 from metriclab.errors import InputError
 from metriclab.paths import data_overrides
+from metriclab.runs.config import key_of
 
 PATH_KEYS = ("data.root", "data.image_root", "run_dir", "init_from", "backbone.weights")
 MAX_JOBS = 1_000
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def literal_path(override: str) -> str | None:

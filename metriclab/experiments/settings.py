@@ -12,12 +12,11 @@ from metriclab.errors import InputError, unknown
 from metriclab.evaluation import Evaluator
 from metriclab.experiments.components import add_import_paths, build, check, locate, signature_of, take
 from metriclab.experiments.config import PairingError
-from metriclab.experiments.overrides import key_of
 from metriclab.experiments.sections import DataSettings, OptimizerSettings, RunSettings, TrainerSettings
 from metriclab.models.backbone import Backbone
 from metriclab.models.custom import OPTIONS, CustomBackbone
 from metriclab.models.heads import LinearHead
-from metriclab.runs.config import Config
+from metriclab.runs.config import Config, key_of
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"  # stands in for `auto` until a plan has chosen
 _SET_ELSEWHERE = {  # arguments of Lightning's Trainer, and what does their job in a run

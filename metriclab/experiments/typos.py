@@ -7,9 +7,8 @@ from omegaconf import OmegaConf
 
 from metriclab.choices import BUILT_IN
 from metriclab.errors import InputError, unknown
-from metriclab.experiments.overrides import key_of
 from metriclab.paths import data_overrides
-from metriclab.runs.config import Config, flatten
+from metriclab.runs.config import Config, flatten, key_of
 
 # What other frameworks call our settings, where the spelling is no guide.
 _OTHER_NAMES = {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from metriclab.data.decoding import REVISION
 from metriclab.data.transforms import Preprocessing
-from metriclab.errors import InputError
+from metriclab.errors import InputError, first_line
 from metriclab.models.embedder import Encoder, EncoderSpec
 from metriclab.models.networks import NETWORKS, InputConfig, Library, Network, is_hub_name
 from metriclab.models.pooling import Pooling
@@ -125,7 +125,7 @@ class Backbone:
         except InputError:
             raise
         except Exception as error:  # hub clients raise errors of many kinds
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise DownloadError(
                 f"Could not load {self.name} ({cause}). Without a network, pass a file as backbone.weights."
             ) from error

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from metriclab.errors import InputError
+from metriclab.errors import InputError, first_line
 
 _INPUT = ("input_size", "crop_pct", "interpolation", "mean", "std")
 
@@ -29,7 +29,7 @@ def read_hub_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     except KeyError:
         raise InputError(f"{name} is not a timm model: its config.json names no architecture.") from None
     except Exception as error:  # hub clients raise errors of many kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(
             f"Could not fetch the config.json of {name} ({cause}). Check the name, or put that file and the "
             "weights in a folder and set backbone.name=local-dir:FOLDER."

@@ -11,8 +11,8 @@ from typing import Any, Self
 from metriclab.errors import InputError
 from metriclab.evaluation import RERANK_SETTINGS
 from metriclab.reports.paths import is_absolute, relative
-from metriclab.runs.config import Config, hyperparameters
-from metriclab.runs.folder import RunFolder, read_json
+from metriclab.runs.config import Config, hyperparameters, key_of
+from metriclab.runs.folder import SWEEP_FORMAT, RunFolder, read_json
 
 Scores = dict[str, Any]
 
@@ -159,10 +159,10 @@ def _read_sweep(path: Path) -> tuple[list[LeftOut], list[str]]:
     """How to list each job if it turns out to have no finished run, and the settings that vary."""
     listed, swept = [], []
     try:
-        for job in read_json(path)["jobs"]:
+        for job in read_json(path, SWEEP_FORMAT)["jobs"]:
             status = job["status"] if job["status"] in ("failed", "skipped") else "unfinished"
             listed.append(LeftOut(path.parent / job["name"], status, " ".join((job["reason"] or "").split())))
-            swept += [override.partition("=")[0].lstrip("+~") for override in job["overrides"]]
+            swept += map(key_of, job["overrides"])
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: its list of jobs is incomplete.") from error
     return listed, swept

@@ -37,6 +37,10 @@ def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
 def hyperparameters(config: Config) -> dict[str, Any]:
     """The settings that decide what is learned and how it is scored."""
     derived = {name for name in config.get("resolved", ()) if name.rpartition(".")[2] in _DERIVED}
@@ -69,7 +73,7 @@ def changed_by_release(stored: Config, now: Config) -> set[str]:
         return set()
     old, new = hyperparameters(stored), hyperparameters(now)
     overrides = set(stored.get("overrides", ())) ^ set(now["overrides"])
-    retyped = {override.partition("=")[0].lstrip("+~").rpartition("@")[2] for override in overrides}
+    retyped = {key_of(override).rpartition("@")[2] for override in overrides}
     if "experiment" in retyped:  # it may set anything
         return set()
     retyped |= {"code"} & stored.keys()

@@ -20,6 +20,7 @@ from metriclab.runs.migrations import migrated_config, migrated_metrics
 from metriclab.storage import atomic_write, require_format
 
 FORMAT = 2
+SWEEP_FORMAT = 1  # of `sweep.json`
 
 
 def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from metriclab.console import say
-from metriclab.errors import root_cause
+from metriclab.errors import first_line, root_cause
 from metriclab.models.embedder import Embedder, Head
 from metriclab.models.seeding import generators_restored
 from metriclab.runs.onnx_runtime import Graph
@@ -53,7 +53,7 @@ def to_graph(model: Embedder, example: Tensor | None = None) -> Exported:
             gaps = [graph(batch.numpy()) - network(batch).numpy() for batch in (inputs[:1], inputs)]
     except Exception as error:  # the exporter, the runtime and the user's code raise errors of many kinds
         cause = root_cause(error)
-        raise NotExportable(str(cause).strip().partition("\n")[0][:200].rstrip(". ") + ".") from cause
+        raise NotExportable(first_line(cause)[:200].rstrip(". ") + ".") from cause
     distance = float(np.linalg.norm(np.concatenate(gaps), axis=1).max())
     if not distance <= _TOLERANCE:
         raise NotExportable(f"the graph's embeddings are {distance:.2g} from PyTorch's.")

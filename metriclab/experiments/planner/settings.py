@@ -6,8 +6,7 @@ from typing import Any
 import yaml
 
 from metriclab.choices import BUILT_IN
-from metriclab.experiments.overrides import key_of
-from metriclab.runs.config import Config, flatten, with_values
+from metriclab.runs.config import Config, flatten, key_of, with_values
 
 LOSS = "normalized_softmax"
 _IF_AUTO = {"backbone.name", "backbone.train_blocks", "backbone.drop_tokens", "optimizer.lr"}

@@ -15,14 +15,12 @@ from metriclab.console import say
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.config import Draft, PairingError
-from metriclab.experiments.overrides import key_of
 from metriclab.experiments.planner.settings import planned_in, with_plan
 from metriclab.experiments.sweeps.planning import Job
-from metriclab.runs.config import Config, differences, flatten
-from metriclab.runs.folder import RunFolder, read_json
+from metriclab.runs.config import Config, differences, flatten, key_of
+from metriclab.runs.folder import SWEEP_FORMAT, RunFolder, read_json
 from metriclab.storage import atomic_write
 
-FORMAT = 1
 _FIELDS = ("name", "overrides", "status", "reason", "digest")
 
 
@@ -49,7 +47,7 @@ class SweepFolder:
         if not self.file.is_file():
             return {}
         try:
-            return {job["name"]: Job(**job) for job in read_json(self.file, FORMAT)["jobs"]}
+            return {job["name"]: Job(**job) for job in read_json(self.file, SWEEP_FORMAT)["jobs"]}
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.file} is damaged: its list of jobs is incomplete.") from error
 
@@ -138,7 +136,7 @@ class SweepFolder:
             yield (listed := self.jobs())
             jobs = [{name: getattr(job, name) for name in _FIELDS} for job in listed.values()]
             with atomic_write(self.file) as scratch:
-                scratch.write_text(json.dumps({"format": FORMAT, "jobs": jobs}, indent=2) + "\n")
+                scratch.write_text(json.dumps({"format": SWEEP_FORMAT, "jobs": jobs}, indent=2) + "\n")
 
 
 def explain(error: Exception) -> str:

@@ -28,9 +28,10 @@ from metriclab.choices import BUILT_IN
 from metriclab.console import console
 from metriclab.errors import InputError, RunError
 from metriclab.experiments.config import as_input_errors
-from metriclab.experiments.overrides import key_of, quoted, without_interpolation
+from metriclab.experiments.overrides import quoted, without_interpolation
 from metriclab.experiments.processes import exit_with
 from metriclab.experiments.sweeps.planning import Job, hydra_settings, may_set_hydra
+from metriclab.runs.config import key_of
 
 Result = TypeVar("Result")
 

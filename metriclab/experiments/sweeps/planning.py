@@ -16,8 +16,9 @@ from metriclab.choices import config_groups
 from metriclab.errors import InputError
 from metriclab.experiments.code_digests import with_code
 from metriclab.experiments.config import Draft, PairingError, compose_draft, compose_hydra
-from metriclab.experiments.overrides import grid, key_of, values_of
+from metriclab.experiments.overrides import grid, values_of
 from metriclab.experiments.sections import check_plain_values
+from metriclab.runs.config import key_of
 
 _HYDRA_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.mode", "hydra.sweeper.params", "hydra.job.env_set")
 

@@ -12,7 +12,6 @@ from metriclab.console import say
 from metriclab.errors import InputError, unknown
 from metriclab.experiments.components import take
 from metriclab.experiments.config import Draft
-from metriclab.experiments.overrides import key_of
 from metriclab.experiments.planner.reuse import backbone_for
 from metriclab.experiments.run import run_experiment
 from metriclab.experiments.settings import Settings
@@ -23,7 +22,7 @@ from metriclab.experiments.sweeps.planning import Job, plan
 from metriclab.experiments.tuning.experiment_file import write_experiment
 from metriclab.experiments.tuning.spaces import Choice, space_of, split_ranges
 from metriclab.experiments.tuning.trials import Search, TuneSettings, as_words
-from metriclab.runs.config import Config, flatten
+from metriclab.runs.config import Config, flatten, key_of
 from metriclab.runs.folder import RunFolder
 
 

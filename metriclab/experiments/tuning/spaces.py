@@ -8,9 +8,9 @@ from hydra.core.override_parser.types import IntervalSweep, QuotedString, RangeS
 from optuna import Trial
 
 from metriclab.errors import InputError
-from metriclab.experiments.overrides import key_of, literal_path, parse, values_of
+from metriclab.experiments.overrides import literal_path, parse, values_of
 from metriclab.range_checks import is_number
-from metriclab.runs.config import Config, flatten, hyperparameters
+from metriclab.runs.config import Config, flatten, hyperparameters, key_of
 
 # Searching these would pick the easiest validation, not the best model.
 _PROTOCOL = (
