@@ -162,7 +162,7 @@ def _read_sweep(path: Path) -> tuple[list[LeftOut], list[str]]:
         for job in read_json(path, SWEEP_FORMAT)["jobs"]:
             status = job["status"] if job["status"] in ("failed", "skipped") else "unfinished"
             listed.append(LeftOut(path.parent / job["name"], status, " ".join((job["reason"] or "").split())))
-            swept += map(key_of, job["overrides"])
+            swept += [key_of(override) for override in job["overrides"]]
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: its list of jobs is incomplete.") from error
     return listed, swept
