@@ -6,9 +6,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-# The layers that train little or nothing, and one way through each of the others.
-QUICK := metriclab $(addprefix tests/,cache data evaluation losses mining reports samplers \
-	cli/test_main.py cli/test_train.py docs/test_links.py library/test_trainer.py serving/test_search.py)
+# The docstrings' examples, the methods, and the quickest tests of the layers around them.
+QUICK := metriclab $(addprefix tests/,losses mining samplers cli/test_main.py data/test_decoding.py \
+	docs/test_links.py evaluation/test_evaluator.py library/test_trainer.py)
 
 .PHONY: train test quick lint docs
 
